@@ -1,0 +1,25 @@
+"""Export PyTorch models to ONNX, at any opset: fast, verified, and never silently wrong."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from torchferry.errors import Blocker, ExportError
+from torchferry.version import __version__
+
+if TYPE_CHECKING:
+    from torchferry.exporting import export
+    from torchferry.result import Export
+    from torchferry.verify import Verification
+
+__all__ = ["Blocker", "Export", "ExportError", "Verification", "__version__", "export"]
+
+# These import torch, which the graph and its targets do without.
+_HOMES = {"export": "exporting", "Export": "result", "Verification": "verify"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'torchferry' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"torchferry.{_HOMES[name]}"), name)

@@ -1,0 +1,330 @@
+"""The dispatch mode: run each operator on the real tensors, and record what it means."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from torchferry import torch_private
+from torchferry.capture.aliasing import Slot
+from torchferry.capture.conditions import CaptureBuilder
+from torchferry.capture.numbers import SYMBOLIC, concrete, graph_form, symbolic_number
+from torchferry.capture.operators import Arguments, Operator, operator_of
+from torchferry.capture.tensor import Traced, memory_order
+from torchferry.errors import Unsupported
+from torchferry.graph import Dim, DType, Value, dims
+from torchferry.graph.builder import SMALL
+from torchferry.graph.ir import Type
+from torchferry.model import Model
+from torchferry.ops.values import Complex, Held, dtype_of, from_parts, parts, stored
+
+aten = torch.ops.aten
+_SEQUENCES = (list, tuple)
+
+
+def flatten(results: Any) -> list[Any]:
+    return [x for item in results for x in flatten(item)] if isinstance(results, _SEQUENCES) else [results]
+
+
+def _shaped_like(results: Any, supply: Iterator[Any]) -> Any:
+    if isinstance(results, _SEQUENCES):
+        return (list if isinstance(results, list) else tuple)(_shaped_like(item, supply) for item in results)
+    return next(supply)
+
+
+class Recorder(torch_private.DispatchMode):
+    def __init__(self, g: CaptureBuilder, model: Model, *, overridable_weights: bool) -> None:
+        super().__init__()
+        self.g, self.model, self.overridable_weights = g, model, overridable_weights
+        self.externals: dict[int, Slot] = {}
+        self._decomposing: list[Operator] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        operator = operator_of(func)
+        if not self._decomposing:
+            self.g.origin = self.g.here()
+        return self.record(operator, operator.bind(args, kwargs or {}))
+
+    def slot_of(self, tensor: torch.Tensor) -> Slot:
+        if isinstance(tensor, Traced):
+            if tensor.recorder is self:
+                return tensor.slot
+            tensor = tensor.slot.real
+        if id(tensor) not in self.externals:
+            name = self.model.weight_names.get(id(tensor), "")
+            with torch_private.without_modes():
+                try:
+                    held = stored(self.g, tensor, name, overridable=self.overridable_weights and bool(name))
+                except Unsupported as problem:
+                    held = self._missing(problem, [], tensor)
+            self.externals[id(tensor)] = Slot(held, tensor, external=True)
+        return self.externals[id(tensor)]
+
+    def _real(self, x: Any) -> Any:
+        if isinstance(x, torch.Tensor):
+            return x.slot.real if isinstance(x, Traced) else x
+        if isinstance(x, _SEQUENCES):
+            return [self._real(item) for item in x]
+        return x.node.hint if isinstance(x, SYMBOLIC) else x
+
+    def _symbolic(self, x: Any, fixed: bool = False) -> Any:
+        if isinstance(x, torch.Tensor):
+            return self.slot_of(x).read()
+        if isinstance(x, _SEQUENCES):
+            return [self._symbolic(item, fixed) for item in x]
+        if isinstance(x, SYMBOLIC):
+            return concrete(x) if fixed else graph_form(x)
+        return x
+
+    def record(self, operator: Operator, arguments: Arguments) -> Any:
+        if operator.written and not operator.translation:
+            return self._record_write(operator, arguments)
+        if operator.packet == "aten::as_strided":
+            arguments = self._on_whole_memory(arguments)
+        if operator.packet in ("aten::item", "aten::_local_scalar_dense"):
+            return self.item(arguments[0])
+        changed = [x for key in operator.side_effects(arguments) for x in flatten(arguments[key]) if x is not None]
+        for tensor in changed:
+            self._before_write(self.slot_of(tensor))
+        reals = {key: self._real(x) for key, x in arguments.items()}
+        results = operator.call(reals)
+        flat = flatten(results)
+        if not any(isinstance(x, torch.Tensor | int | float) for x in flat) and not changed:
+            return results  # A check, a print or a profiler's mark.
+        wrapped = self._results(operator, arguments, reals, flat)
+        for tensor in changed:
+            problem = Unsupported(
+                f"This uses what {operator.packet} wrote in place.", "Do not read it after that call."
+            )
+            slot = self.slot_of(tensor).root
+            slot.held = self._missing(problem, [slot.held], slot.real)
+        return _shaped_like(results, iter(wrapped))
+
+    def _results(self, operator: Operator, arguments: Arguments, reals: Arguments, results: list[Any]) -> list[Any]:
+        translation = operator.translation
+        operands = {
+            key: self._symbolic(x, bool(translation and translation.wants_concrete(key)))
+            for key, x in arguments.items()
+        }
+        inputs = [x for x in flatten(list(operands.values())) if isinstance(x, Value | Complex | dims.Expr)]
+        values = [part for x in inputs if not isinstance(x, dims.Expr) for part in parts(x)]
+        static = not any(isinstance(x, dims.Expr) for x in inputs) and all(x.static for x in values)
+        static = static and not operator.is_random and not operator.is_uninitialised
+        tensors = [x for x in flatten(list(arguments.values())) if isinstance(x, torch.Tensor)]
+        dtype = next((x.dtype for x in results if isinstance(x, torch.Tensor)), torch.bool)
+
+        def translate(operands: Arguments) -> Any:
+            return translation(self.g, operands, reals, dtype) if translation else NotImplemented
+
+        small = static and all(x.known is not None for x in values)
+        small = small and all(x.numel() <= SMALL for x in results if isinstance(x, torch.Tensor))
+        held: Any = NotImplemented
+        try:
+            if not (small and (translation or not any(_views(x, reals.get(0)) for x in results))):
+                held = translate(operands)
+                if held is NotImplemented:
+                    decomposed, exact = self._decompose(operator, arguments)
+                    if exact and len(decomposed) == len(results):
+                        return decomposed
+                    held = [self._symbolic(x) for x in decomposed]
+                held = [self._fitted(x, real) for x, real in zip(flatten(held), results, strict=True)]
+        except Unsupported as problem:
+            small, held = static, [self._missing(problem, values, real) for real in results]
+        if small:
+            held = [stored(self.g, x.clone()) if isinstance(x, torch.Tensor) else x for x in results]
+        wrapped = []
+        for place, (x, real) in enumerate(zip(held, results, strict=True)):
+            if not isinstance(real, torch.Tensor):
+                wrapped.append(self._number(x, real))
+                continue
+            base = next((t for t in tensors if _views(real, self._real(t))), None)
+            if base is None:
+                wrapped.append(Traced.of(self, Slot(x, real)))
+                continue
+            parent = self.slot_of(base)
+            if real is parent.real and x is parent.held and isinstance(base, Traced):
+                wrapped.append(base)
+                continue
+            replay = self._replay(translate, operands, parent.held, place)
+            wrapped.append(Traced.of(self, Slot(x, real, parent, replay, parent.held)))
+        return wrapped
+
+    def _replay(
+        self, translate: Callable[[Arguments], Any], operands: Arguments, base: Held, place: int
+    ) -> Callable[[Held], Held]:
+        def replay(new: Held) -> Held:
+            first = operands[0]
+            first = [new if x is base else x for x in first] if isinstance(first, list) else new
+            replayed = (
+                translate(operands | {0: first}) if any(x is base for x in flatten(operands[0])) else NotImplemented
+            )
+            if replayed is NotImplemented:
+                raise Unsupported(
+                    "A tensor is written while this kind of view of it is in use.", "Clone the view first."
+                )
+            return flatten(replayed)[place]
+
+        return replay
+
+    def _decompose(self, operator: Operator, arguments: Arguments) -> tuple[list[Any], bool]:
+        """Record PyTorch's own breakdown of one call. Also says whether eager PyTorch runs just that."""
+        outermost = (self._decomposing or [operator])[0]
+        ways = [
+            torch_private.composite_kernel(operator.overload),
+            torch_private.reference_decomposition(operator.overload),
+        ]
+        if operator.viewing:
+            ways.insert(1, operator.viewing.overload)
+        detail = ""
+        for way in filter(None, ways) if operator not in self._decomposing else ():
+            self._decomposing.append(operator)
+            try:
+                with self:
+                    results = operator.call(arguments, way)
+                if results is not NotImplemented:
+                    return flatten(results), way is ways[0]
+            except Exception as error:  # The real call worked, so the fault is not the user's.
+                detail = " at dynamic sizes" if "symbolic" in str(error) else " for these arguments"
+            finally:
+                self._decomposing.pop()
+        inner = f" (it needs {operator.packet})" if operator.packet != outermost.packet else ""
+        remedy = (
+            "Make the axes static, or write it with other operators."
+            if "sizes" in detail
+            else "Write it with other operators."
+        )
+        raise Unsupported(f"{outermost.packet} has no ONNX form{detail}{inner}.", remedy)
+
+    def _fitted(self, held: Any, real: Any) -> Any:
+        """Give a translation's result the real dtype, and check its sizes against the real ones."""
+        if not isinstance(real, torch.Tensor):
+            return held
+        if isinstance(held, Complex):
+            return Complex(self._fitted(held.real, real), self._fitted(held.imag, real))
+        value: Value = held.to(dtype_of(real.dtype))
+        if value.shape == real.shape:
+            return value
+        g = self.g
+        for size, actual in zip(value.shape, real.shape, strict=False):
+            if isinstance(size, dims.Expr) and isinstance(size.atom, dims.Symbol):
+                g.example.setdefault(size.atom, actual)
+        examples = [g.example_of(size) for size in value.shape]
+        if value.rank != real.ndim or any(e not in (None, n) for e, n in zip(examples, real.shape, strict=True)):
+            raise Unsupported(
+                f"The translation gave {value}, but PyTorch gave {tuple(real.shape)}.",
+                "This is a fault in torchferry: please report it.",
+            )
+        if None in examples:
+            shape = [dims.Symbol().expr if e is None else size for e, size in zip(examples, value.shape, strict=True)]
+            return self._fitted(g.shaped(g.Identity(value), shape), real)
+        return value
+
+    def _missing(self, problem: Unsupported, inputs: list[Any], real: Any) -> Any:
+        if not isinstance(real, torch.Tensor):
+            self.g.depend(None, problem.cause, problem.remedy)
+            return real
+        values = [part for x in inputs for part in parts(x)]
+        # Guess which axes stay dynamic, so that later lines raise no errors that are not their own.
+        dynamic = {self.g.example_of(size): size for x in values for size in x.shape if isinstance(size, dims.Expr)}
+        shape: list[Dim] = [dynamic.get(size, size) for size in real.shape]
+        try:
+            dtype = dtype_of(real.dtype)
+        except Unsupported:
+            dtype = DType.float32
+        return from_parts(*self.g.missing(problem, values, [Type(dtype, shape)] * (1 + real.is_complex())))
+
+    def _number(self, held: Any, real: Any) -> Any:
+        """An operator's result that is no tensor. Its C++ caller takes only a plain number."""
+        number = symbolic_number(self.g, held, real) if isinstance(held, Value) else real
+        return concrete(number) if isinstance(number, SYMBOLIC) else number
+
+    def item(self, tensor: torch.Tensor) -> Any:
+        with torch_private.without_modes():
+            example = self._real(tensor).item()
+        if not self.g.top:
+            return example
+        held = self.slot_of(tensor).read()
+        if isinstance(held, Complex):
+            return self._missing(
+                Unsupported("A complex number is taken from a tensor.", "Keep it a tensor."), [], example
+            )
+        return symbolic_number(self.g, held, example)
+
+    def _on_whole_memory(self, arguments: Arguments) -> Arguments:
+        """`as_strided` reads a tensor's storage, not the tensor: give it that storage as a vector."""
+        x = arguments[0]
+        root = self.slot_of(x).root
+        order = memory_order(root.real)
+        if order is None or root.real.storage_offset() or root.real.dtype is not x.dtype:
+            self.g.depend(None, "as_strided reads memory outside its tensor.", "Call it on a contiguous clone.")
+            return arguments
+        offset = x.storage_offset() if arguments[3] is None else arguments[3]
+        with self:
+            return arguments | {0: Traced.of(self, root).permute(order).flatten(), 3: offset}
+
+    def _before_write(self, slot: Slot) -> None:
+        root = slot.root
+        if root.external and id(root.real) not in self.model.written:
+            self.model.protect(root.real)
+        if root.external and any(s is not root and _views(s.real, root.real) for s in self.externals.values()):
+            self.g.depend(
+                None,
+                "This writes to memory that two of the model's tensors share.",
+                "Keep one tensor, and take views of it in forward.",
+            )
+
+    def _record_write(self, operator: Operator, arguments: Arguments) -> Any:
+        """Run an in-place or `out=` operator as its pure twin, and then assign the result."""
+        targets = [x for key in operator.written for x in flatten(arguments[key])]
+        returned = None if not operator.returns else targets[0] if len(operator.returns) == 1 else tuple(targets)
+        if operator.packet in ("aten::detach_", "aten::requires_grad_"):
+            return returned
+        if operator.pure is None:
+            return self._record_opaque_write(operator, arguments, targets, returned)
+        kept = {key: x for key, x in arguments.items() if isinstance(key, int) or key not in operator.written}
+        if "dtype" in operator.pure.keyword_defaults and operator.written != [0]:
+            kept.setdefault("dtype", targets[0].dtype)
+        for target, result in zip(targets, flatten(self.record(operator.pure, kept)), strict=True):
+            if not operator.reshapes_in_place and self._real(target).shape == result.slot.real.shape:
+                self.assign(target, result)
+            elif isinstance(target, Traced):
+                target.become(result)
+            else:
+                self.g.depend(
+                    None,
+                    "This changes the shape of one of the model's tensors in place.",
+                    "Use the operator that returns a new tensor.",
+                )
+        return returned
+
+    def assign(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        slot, new = self.slot_of(target), self.slot_of(source)
+        if new is slot:
+            return
+        if new.real.dtype is not slot.real.dtype:
+            with self:
+                new = self.slot_of(source.to(target.dtype))
+        self._before_write(slot)
+        held = new.read()
+        slot.real.copy_(new.real)
+        try:
+            slot.write(self.g, held)
+        except Unsupported as problem:
+            slot.root.held = self._missing(problem, [held], slot.root.real)
+
+    def _record_opaque_write(self, operator: Operator, arguments: Arguments, targets: list[Any], returned: Any) -> Any:
+        try:
+            return _shaped_like(returned, iter(self._decompose(operator, arguments)[0]))
+        except Unsupported as problem:
+            for slot in map(self.slot_of, targets):
+                self._before_write(slot)
+                slot.root.held = self._missing(problem, [slot.root.held], slot.root.real)
+            operator.call({key: self._real(x) for key, x in arguments.items()})
+            return returned
+
+
+def _views(result: Any, tensor: Any) -> bool:
+    both = isinstance(result, torch.Tensor) and isinstance(tensor, torch.Tensor)
+    return both and result.layout is tensor.layout is torch.strided and torch_private.shares_memory(result, tensor)

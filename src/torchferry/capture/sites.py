@@ -1,0 +1,165 @@
+"""Where in the user's code something happened, and what that code's syntax says of a condition."""
+
+from __future__ import annotations
+
+import ast
+import dis
+import functools
+import itertools
+import linecache
+import os
+import sys
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+_OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_PLUMBING = (
+    _OURS,
+    os.path.join(_TORCH, "fx", "experimental"),
+    os.path.join(os.path.dirname(os.__file__), "contextlib"),
+)
+_LIBRARIES = (_TORCH, *_PLUMBING)
+_TRUTH_TESTS = ("JUMP_IF", "POP_JUMP", "TO_BOOL")
+Position = tuple[int, int, int, int]
+
+
+def frames(top: FrameType | None) -> Iterator[FrameType]:
+    """The model's frames, innermost first, up to the frame that called the model."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame is not top:
+        if not frame.f_code.co_filename.startswith(_PLUMBING) and frame.f_code is not torch.SymBool.__bool__.__code__:
+            yield frame
+        frame = frame.f_back
+
+
+def user_frame(top: FrameType | None) -> FrameType | None:
+    """The innermost frame outside PyTorch, or else the outermost module's own."""
+    frame: FrameType | None = sys._getframe(1)
+    fallback = None
+    while frame is not None and frame is not top:
+        if not frame.f_code.co_filename.startswith(_LIBRARIES):
+            return frame
+        if frame.f_code.co_name == "forward":
+            fallback = fallback or frame
+        frame = frame.f_back
+    return fallback
+
+
+def in_torch(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_TORCH)
+
+
+def position_of(node: Any) -> Position:
+    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
+
+
+def contains(outer: Position, inner: Position) -> bool:
+    return outer[:2] <= inner[:2] and inner[2:] <= outer[2:]
+
+
+@functools.lru_cache(maxsize=256)
+def _syntax(code: CodeType, file: str) -> ast.AST | None:
+    """A function's syntax tree, at its own lines and columns. Parsing only it saves much time."""
+    lines = linecache.getlines(file)
+    last = max(end for _, end, _, _ in code.co_positions() if end)
+    own = lines[code.co_firstlineno - 1 : last]
+    indented = bool(own) and own[0][0].isspace()
+    padding = "\n" * (code.co_firstlineno - 1 - indented) + "if 1:\n" * indented
+    for text in (padding + "".join(own), "".join(lines)):
+        try:
+            return ast.parse(text) if lines else None
+        except SyntaxError:
+            continue
+    return None
+
+
+@functools.lru_cache(maxsize=1024)
+def _enclosing(code: CodeType, file: str, offset: int) -> list[Any]:
+    """The syntax around the instruction at `offset`, outermost first. For a jump, around what it tests."""
+    tree = _syntax(code, file)
+    steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
+    while len(steps) > 1 and steps[-1].opname.startswith((*_TRUTH_TESTS, "COPY", "EXTENDED_ARG")):
+        steps.pop()
+    at = steps[-1].positions
+    if tree is None or at is None or None in at:
+        return []
+    path: list[Any] = [tree]
+    while True:
+        children = (child for child in ast.iter_child_nodes(path[-1]) if hasattr(child, "lineno"))
+        inner = next((child for child in children if contains(position_of(child), position_of(at))), None)
+        if inner is None:
+            return path[1:]
+        path.append(inner)
+
+
+def enclosing(frame: FrameType) -> list[Any]:
+    return _enclosing(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+
+
+def _raises(block: list[ast.stmt]) -> bool:
+    leaves_early = any(isinstance(n, ast.Return | ast.Break | ast.Continue) for s in block for n in ast.walk(s))
+    return bool(block) and isinstance(block[-1], ast.Raise) and not leaves_early
+
+
+def may_catch(frame: FrameType) -> bool:
+    """Whether an error raised at this frame's current line could be swallowed in the frame."""
+    if in_torch(frame) or not frame.f_code.co_exceptiontable:
+        return False
+    tries = [node for node in enclosing(frame) if isinstance(node, ast.Try)]
+    return not enclosing(frame) or any(not _raises(handler.body) for node in tries for handler in node.handlers)
+
+
+def checked_test(frame: FrameType) -> ast.expr | None:
+    """The test that the frame is evaluating, if all that it decides is whether to raise an error."""
+    path = enclosing(frame)
+    for statement, part in itertools.pairwise(path):
+        if part is getattr(statement, "test", None):
+            if isinstance(statement, ast.Assert):
+                return statement.test
+            if isinstance(statement, ast.If) and (_raises(statement.body) or _raises(statement.orelse)):
+                return statement.test
+    return None
+
+
+def settled_by_later_operand(frame: FrameType) -> bool | None:
+    """In `a and b`, where b is plainly false, `a` may be called true whatever it is; so for `or`."""
+    path = enclosing(frame)
+    if len(path) < 2 or not isinstance(chain := path[-2], ast.BoolOp) or not isinstance(path[-1], ast.Compare):
+        return None
+    current = next(step for step in dis.get_instructions(frame.f_code) if step.offset >= frame.f_lasti)
+    if not current.opname.startswith(_TRUTH_TESTS):
+        return None
+    goes_on = isinstance(chain.op, ast.And)
+    for operand in chain.values[chain.values.index(path[-1]) + 1 :]:
+        truth = _plain_truth(operand, ChainMap(frame.f_locals, frame.f_globals))
+        if truth is not goes_on:
+            return None if truth is None else goes_on
+    return None
+
+
+def _plain_truth(node: ast.expr, names: Mapping[str, Any]) -> bool | None:
+    """The value of a bool variable or attribute, `is None`, a query such as `is_compiling()`, or `not` one."""
+    match node:
+        case ast.Name(id=name) if isinstance(names.get(name), bool):
+            return bool(names[name])
+        case ast.Attribute(value=ast.Name(id=name), attr=field):
+            found = getattr(names.get(name), "__dict__", {}).get(field)
+            return found if isinstance(found, bool) else None
+        case ast.Call(func=ast.Name(id=name), args=[], keywords=[]) if name.startswith("is_") and name in names:
+            return found if isinstance(found := names[name](), bool) else None
+        case ast.UnaryOp(op=ast.Not(), operand=inner) if (truth := _plain_truth(inner, names)) is not None:
+            return not truth
+        case ast.Compare(
+            left=ast.Name(id=name), ops=[ast.Is() | ast.IsNot() as test], comparators=[ast.Constant(value=None)]
+        ) if name in names:
+            return (names[name] is None) == isinstance(test, ast.Is)
+    return None
+
+
+def is_users(frame: FrameType) -> bool:
+    return not frame.f_code.co_filename.startswith(_LIBRARIES)

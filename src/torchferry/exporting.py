@@ -1,0 +1,76 @@
+"""`export`, the counterpart of `torch.onnx.export`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
+from typing import Any
+
+from torchferry import files
+from torchferry.errors import ExportError
+from torchferry.inputs import Call
+from torchferry.model import Model
+from torchferry.options import Options, checked_options
+from torchferry.pipeline import Pipeline, exclusively
+from torchferry.result import Export
+
+
+def export(
+    model: Callable[..., Any],
+    args: Any = (),
+    f: files.Destination = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+    opset_version: int | None = None,
+    dynamic_shapes: Any = None,
+    dynamic_axes: Mapping[str, Mapping[int, str] | Sequence[int]] | None = None,
+    export_params: bool = True,
+    keep_initializers_as_inputs: bool = False,
+    do_constant_folding: bool = True,
+    optimize: bool = True,
+    external_data: bool | None = None,
+    verbose: bool | None = None,
+    verify: bool = True,
+    verify_inputs: Sequence[Any] | None = None,
+    source_lines: bool = False,
+    **others: Any,
+) -> Export:
+    """Export a module or a function to ONNX. The result is right for every input that it declares.
+
+    Args:
+        model: A module or a function. It is exported as in eval mode, and left as it was.
+        args: Example arguments: a tuple, or one value. They may nest tuples, lists, dicts and dataclasses.
+        f: A path or a binary file object. With None, nothing is written.
+        kwargs: Example keyword arguments.
+        input_names: Names for the input tensors, in order.
+        output_names: Names for the outputs, in order.
+        opset_version: From 9 to 28. The default is 20.
+        dynamic_shapes: Mirrors the arguments; for each tensor, `{axis: name or torch.export.Dim}`.
+        dynamic_axes: The same by input or output name: `{"x": {0: "batch"}}`.
+        export_params: If False, the weights are inputs of the file and are not stored.
+        keep_initializers_as_inputs: Store the weights, and also let a caller override them.
+        do_constant_folding: Compute on weights now, such as folding BatchNorm into Conv.
+        optimize: Apply the rewrite rules.
+        external_data: Put the weights in `<f>.data`. By default only past 2 GB.
+        verbose: Print the graph, and what verification found.
+        verify: Compare the file, run in ONNX Runtime, with the model at several sizes.
+        verify_inputs: More arguments to verify on, each given like `args`.
+        source_lines: Put the file and line of the user's code in each node's doc string.
+        **others: The rest of `torch.onnx.export`'s arguments; see docs/export.md.
+
+    Raises:
+        ExportError: With every blocker, its line and its remedy. An existing file stays as it was.
+    """
+    given = locals()
+    options = checked_options({field.name: given[field.name] for field in fields(Options)}, others)
+    files.path_of(f)
+    if not callable(model):
+        raise ExportError(f"model must be a module or a function, not {type(model).__name__}.")
+    with exclusively(), Model(model) as borrowed:
+        pipeline = Pipeline(borrowed, Call(model, args, kwargs), options)
+        result = Export(pipeline, *pipeline.save(f, options.opset_version, external_data=external_data, verify=verify))
+    if verbose:
+        print(result, result.verification or "Not verified.", sep="\n")
+    return result

@@ -1,0 +1,250 @@
+"""The algebra of sizes.
+
+A `Dim` is an int or an `Expr`, and takes `+ - * // %` with Python's meaning. A condition is a Dim
+that is 0 or 1, so it is proven exactly when it equals 1, `*` is "and", and `1 - c` is "not".
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeAlias
+
+from torchferry.graph.bounds import interval, nonnegative
+from torchferry.graph.polynomial import (
+    Atom,
+    Call,
+    Dim,
+    Expr,
+    Symbol,
+    call,
+    constant_of,
+    exact_quotient,
+    from_terms,
+    symbols_of,
+)
+
+__all__ = ["Dim", "Expr", "Symbol", "interval", "nonnegative", "symbols_of"]
+
+Shape: TypeAlias = tuple[Dim, ...]
+END = 2**63 - 1  # As a slice bound: past the end of any axis.
+
+
+def prod(factors: Iterable[Dim]) -> Dim:
+    product: Dim = 1
+    for factor in factors:
+        product = product * factor
+    return product
+
+
+def is_static(sizes: Iterable[Dim]) -> bool:
+    return all(isinstance(size, int) for size in sizes)
+
+
+def floordiv(a: Dim, b: Dim) -> Dim:
+    if isinstance(b, Expr):
+        quotient = exact_quotient(a, b)
+        return call("floordiv", a, b) if quotient is None else quotient
+    if isinstance(a, int):
+        return a // b
+    if b < 0:
+        return floordiv(-a, -b)
+    whole = from_terms({m: c // b for m, c in a.terms.items() if not m or c % b == 0})
+    rest = a - whole * b
+    return whole if isinstance(rest, int) else whole + _divide_rest(rest, b)
+
+
+def _divide_rest(a: Expr, b: int) -> Dim:
+    """Bring `a // b` to one form, so that sizes reached in different ways compare equal."""
+    if a.ordered()[0][1] < 0:
+        return -floordiv(b - 1 - a, b)
+    common = math.gcd(b, *(factor for monomial, factor in a.terms.items() if monomial))
+    if common > 1:
+        return floordiv(from_terms({m: c // common for m, c in a.terms.items()}), b // common)
+    for monomial, factor in a.ordered():
+        inner = monomial[0] if factor == 1 and len(monomial) == 1 else None
+        if isinstance(inner, Call) and inner.function == "floordiv":
+            top, divisor = inner.args
+            if isinstance(divisor, int):
+                return floordiv(top + (a - inner.expr) * divisor, divisor * b)
+    low, high = interval(a)
+    return int(low // b) if high - low < b and low // b == high // b else call("floordiv", a, b)
+
+
+def ceildiv(a: Dim, b: Dim) -> Dim:
+    return (a + b - 1) // b if nonnegative(b) else -(-a // b)
+
+
+def ge(a: Dim, b: Dim) -> Dim:
+    gap = a - b
+    if nonnegative(gap):
+        return 1
+    if isinstance(gap, int) or nonnegative(-gap - 1):
+        return 0
+    if gap.ordered()[0][1] < 0:
+        return 1 - ge(-gap - 1, 0)
+    common = math.gcd(*(factor for monomial, factor in gap.terms.items() if monomial))
+    gap = gap // common
+    return gap + 1 if interval(gap) == (-1, 0) else call("nonnegative", gap)
+
+
+def gt(a: Dim, b: Dim) -> Dim:
+    return ge(a, b + 1)
+
+
+def le(a: Dim, b: Dim) -> Dim:
+    return ge(b, a)
+
+
+def lt(a: Dim, b: Dim) -> Dim:
+    return ge(b, a + 1)
+
+
+def eq(a: Dim, b: Dim) -> Dim:
+    gap = a - b
+    if isinstance(gap, int):
+        return int(gap == 0)
+    common = math.gcd(*(factor for monomial, factor in gap.terms.items() if monomial))
+    if constant_of(gap) % common:
+        return 0
+    gap = gap // (common if gap.ordered()[0][1] > 0 else -common)
+    if nonnegative(gap):
+        return le(gap, 0)
+    return ge(gap, 0) if nonnegative(-gap) else call("zero", gap)
+
+
+def ne(a: Dim, b: Dim) -> Dim:
+    return 1 - eq(a, b)
+
+
+def select(condition: Dim, if_true: Dim, if_false: Dim) -> Dim:
+    return if_false + condition * (if_true - if_false)
+
+
+def _ordered(*operands: Dim) -> list[Dim]:
+    def key(dim: Dim) -> list[tuple[list[int], int]]:
+        terms = dim.ordered() if isinstance(dim, Expr) else [((), dim)]
+        return [([atom.serial for atom in monomial], factor) for monomial, factor in terms]
+
+    return sorted(set(operands), key=key)
+
+
+def minimum(a: Dim, b: Dim) -> Dim:
+    return a if nonnegative(b - a) else b if nonnegative(a - b) else call("min", *_ordered(a, b))
+
+
+def maximum(a: Dim, b: Dim) -> Dim:
+    return b if nonnegative(b - a) else a if nonnegative(a - b) else call("max", *_ordered(a, b))
+
+
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """The size of two axes broadcast together, given that they can be."""
+    if a == b or b == 1:
+        return a
+    if a == 1 or isinstance(b, int):
+        return b
+    if isinstance(a, int) or _leads(a, b):
+        return a
+    if _leads(b, a):
+        return b
+    return call("broadcast", *_ordered(*_broadcast_parts(a), *_broadcast_parts(b)))
+
+
+def _broadcast_parts(dim: Expr) -> tuple[Dim, ...]:
+    atom = dim.atom
+    return atom.args if isinstance(atom, Call) and atom.function == "broadcast" else (dim,)
+
+
+def _leads(a: Expr, b: Expr) -> bool:
+    """Whether `b` is 1 whenever `a` is, which makes `a` their broadcast size."""
+    if nonnegative(a - 2):
+        return True
+    solved = solve(a - 1)
+    return solved is not None and substitute(b, solved) == 1
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    padded = ((1,) * (rank - len(shape)) + tuple(shape) for shape in shapes)
+    return tuple(functools.reduce(broadcast, sizes) for sizes in zip(*padded, strict=True))
+
+
+def linear(dim: Dim) -> tuple[Symbol, int, int] | None:
+    """Return (symbol, scale, offset) if `dim` is scale * symbol + offset."""
+    if isinstance(dim, Expr) and len(dim.symbols) == 1:
+        (symbol,) = dim.symbols
+        scale, offset = dim.split(symbol)
+        if isinstance(scale, int) and isinstance(offset, int):
+            return symbol, scale, offset
+    return None
+
+
+def solve(dim: Dim) -> dict[Symbol, int] | None:
+    """The only assignment that makes `dim` zero, where that is plain to see."""
+    if (form := linear(dim)) and form[2] % form[1] == 0:
+        return {form[0]: -form[2] // form[1]}
+    return None
+
+
+def clamp_index(index: Dim, size: Dim, low: Dim, high: Dim) -> Dim:
+    """A slice bound as Python reads it: negative counts from the end, then it is clamped."""
+    if isinstance(index, int) and abs(index) >= END // 2:
+        return high if index > 0 else low
+    forward, backward = minimum(index, high), maximum(index + size, low)
+    return select(ge(index, 0), forward, backward)
+
+
+_FUNCTIONS: dict[str, Callable[..., Dim]] = {
+    "floordiv": floordiv,
+    "min": minimum,
+    "max": maximum,
+    "nonnegative": lambda a: ge(a, 0),
+    "zero": lambda a: eq(a, 0),
+    "broadcast": lambda *sizes: functools.reduce(broadcast, sizes),
+}
+
+
+def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
+    """Replace symbols and simplify. With a value for every symbol, the result is an int."""
+    done: dict[Atom, Dim] = {}
+
+    def of_atom(atom: Atom) -> Dim:
+        if isinstance(atom, Symbol):
+            return values.get(atom, atom.expr)
+        if atom not in done:
+            assert isinstance(atom, Call)
+            done[atom] = _FUNCTIONS[atom.function](*map(of_dim, atom.args))
+        return done[atom]
+
+    def of_dim(part: Dim) -> Dim:
+        return part if isinstance(part, int) else part.map(of_atom)
+
+    return of_dim(dim)
+
+
+def narrow(condition: Dim) -> None:
+    """Shrink the range of a condition's only symbol, given that the condition always holds."""
+    if isinstance(condition, int) or len(condition.symbols) != 1:
+        return
+    (symbol,) = condition.symbols
+    atom = next(condition.atoms())
+    if isinstance(atom, Call) and atom.function == "nonnegative" and (form := linear(atom.args[0])):
+        threshold = ceildiv(-form[2], form[1])
+        assert isinstance(threshold, int)
+        if condition == atom.expr:
+            symbol.low = max(symbol.low, threshold)
+        elif condition == 1 - atom.expr:
+            symbol.high = min(symbol.high, threshold - 1)
+    elif math.isfinite(symbol.low):
+        for _ in range(4096):
+            if symbol.low >= symbol.high or _holds(condition, symbol, int(symbol.low)):
+                break
+            symbol.low += 1
+
+
+def _holds(condition: Dim, symbol: Symbol, value: int) -> bool:
+    try:
+        return substitute(condition, {symbol: value}) == 1
+    except ZeroDivisionError:
+        return True

@@ -1,0 +1,115 @@
+"""The user's model, borrowed: run in eval mode, and handed back as it was."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from torchferry.torch_private import without_modes
+
+_LARGEST_COPIED_BUFFER = 2**18  # Elements. Larger ones are copied only once they are seen written.
+
+
+class Model:
+    """A module or a function. The modules that a function calls are found as it runs."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.paths: dict[nn.Module, str] = {}
+        self.weight_names: dict[int, str] = {}
+        self.written: dict[int, torch.Tensor] = {}  # Tensors that a run is known to change.
+        self._modes = contextlib.ExitStack()
+        self._undo = contextlib.ExitStack()
+
+    def __enter__(self) -> Model:
+        self.paths = {}
+        owner = getattr(self.function, "__self__", self.function)
+        if isinstance(owner, nn.Module):
+            self._adopt(owner, "")
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._modes.close()
+
+    def _adopt(self, root: nn.Module, prefix: str) -> list[nn.Module]:
+        modules = {module: path for path, module in root.named_modules(prefix=prefix) if module not in self.paths}
+        self.paths |= modules
+        for name, tensor in itertools.chain(root.named_parameters(prefix), root.named_buffers(prefix)):
+            self.weight_names.setdefault(id(tensor), name)
+        if any(getattr(module, "training", False) for module in modules):
+            for module in modules:
+                self._modes.callback(setattr, module, "training", module.training)
+            self._modes.callback(root.train, root.training)
+            root.eval()
+        return list(modules)
+
+    def protect(self, tensor: torch.Tensor) -> None:
+        """Call before writing to one of the user's tensors. The run's end puts its contents back."""
+        if id(tensor) not in self.written:
+            self.written[id(tensor)] = tensor
+            self._keep_contents(tensor)
+
+    def _keep_contents(self, tensor: torch.Tensor) -> None:
+        saved = tensor.detach().clone()
+
+        def restore() -> None:
+            if tensor.shape != saved.shape:
+                tensor.data = saved
+            elif not torch.equal(tensor, saved):
+                tensor.data.copy_(saved)
+
+        self._undo.callback(restore)
+
+    def _keep_state(self, modules: list[nn.Module]) -> None:
+        for module in modules:
+            attributes = vars(module)
+            containers = [(x, x.copy()) for x in (attributes, *attributes.values()) if isinstance(x, dict | list | set)]
+            self._undo.callback(_refill, containers)
+            for buffer in module.buffers(recurse=False):
+                if buffer.numel() <= _LARGEST_COPIED_BUFFER and buffer.layout is torch.strided and not buffer.is_meta:
+                    self._keep_contents(buffer)
+
+    @contextlib.contextmanager
+    def run(
+        self,
+        entering: Callable[[str], None] = lambda path: None,
+        leaving: Callable[[str, Any], None] = lambda path, output: None,
+    ) -> Iterator[None]:
+        """Surround one call of `function`, and undo what it changes. The hooks see each module's call."""
+        thread = threading.get_ident()
+
+        def before(module: nn.Module, args: Any) -> None:
+            if threading.get_ident() == thread:
+                if module not in self.paths:
+                    with without_modes():
+                        self._keep_state(self._adopt(module, type(module).__name__))
+                entering(self.paths[module])
+
+        def after(module: nn.Module, args: Any, output: Any) -> None:
+            if threading.get_ident() == thread:
+                leaving(self.paths[module], output)
+
+        with self._undo as undo, torch.no_grad():
+            undo.enter_context(torch.random.fork_rng(devices=[]))
+            # The fused path of nn.MultiheadAttention is one opaque operator.
+            undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+            torch.backends.mha.set_fastpath_enabled(False)
+            self._keep_state(list(self.paths))
+            for tensor in self.written.values():
+                self._keep_contents(tensor)
+            undo.enter_context(nn.modules.module.register_module_forward_pre_hook(before))
+            undo.enter_context(nn.modules.module.register_module_forward_hook(after, always_call=True))
+            yield
+
+
+def _refill(containers: list[tuple[Any, Any]]) -> None:
+    for container, contents in containers:
+        if container or contents:
+            container.clear()
+            (container.extend if isinstance(container, list) else container.update)(contents)

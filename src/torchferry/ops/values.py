@@ -1,0 +1,84 @@
+"""How PyTorch's tensors and dtypes appear in the graph."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+from torchferry.errors import Unsupported
+from torchferry.graph import Builder, DType, Shape, Value
+from torchferry.graph.builder import SMALL
+from torchferry.graph.ir import Array, Weight
+from torchferry.graph.kernels import evaluate
+
+_DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
+_DTYPES |= {torch.complex32: DType.float16, torch.complex64: DType.float32, torch.complex128: DType.float64}
+
+
+@dataclass(frozen=True)
+class Complex:
+    """A complex tensor: two real Values of one shape."""
+
+    real: Value
+    imag: Value
+
+    @property
+    def dtype(self) -> DType:
+        return self.real.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.real.shape
+
+    @property
+    def rank(self) -> int:
+        return self.real.rank
+
+
+Held: TypeAlias = Value | Complex
+
+
+def parts(held: Held) -> tuple[Value, ...]:
+    return (held.real, held.imag) if isinstance(held, Complex) else (held,)
+
+
+def from_parts(*values: Value) -> Held:
+    return Complex(*values) if len(values) == 2 else values[0]
+
+
+def dtype_of(dtype: torch.dtype) -> DType:
+    """For a complex dtype, that of its parts."""
+    if dtype not in _DTYPES:
+        raise Unsupported(f"Tensors of {dtype} cannot be exported.", "Use a plain float, integer or bool dtype.")
+    return _DTYPES[dtype]
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    """A real tensor as numpy sees it, without a copy if it is on the CPU."""
+    tensor = tensor.detach().cpu().resolve_neg()
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(DType.bfloat16.numpy)
+    return tensor.numpy()
+
+
+def tensor_of(value: Value) -> torch.Tensor:
+    """A copy of a constant or a weight."""
+    data = torch.from_numpy(evaluate(value).copy().reshape(-1).view("uint8"))
+    return data.view(getattr(torch, value.dtype.name)).reshape(value.shape)  # type: ignore[arg-type]
+
+
+def stored(g: Builder, tensor: torch.Tensor, name: str = "", *, overridable: bool = False) -> Held:
+    """A tensor whose contents go into the file. If it is named or large, it is read only then."""
+    if tensor.layout is not torch.strided or tensor.is_meta:
+        kind = "on the meta device" if tensor.is_meta else f"of layout {tensor.layout}"
+        raise Unsupported(f"{name or 'A tensor'} is {kind}.", "Use a dense tensor that holds its values.")
+    if tensor.is_complex():
+        tensor = tensor.detach().resolve_conj()
+        pair = {"real": tensor.real, "imag": tensor.imag}.items()
+        return Complex(*(stored(g, x, name and f"{name}.{part}", overridable=overridable) for part, x in pair))  # type: ignore[arg-type]
+    dtype = dtype_of(tensor.dtype)
+    if not name and tensor.numel() <= SMALL:
+        return g.constant(array_of(tensor))
+    return g.weight(Weight(name, lambda: array_of(tensor), overridable), dtype, tuple(tensor.shape))

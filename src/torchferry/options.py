@@ -1,0 +1,112 @@
+"""The options of `export`, checked before any work is done."""
+
+from __future__ import annotations
+
+import difflib
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+from torchferry.errors import Blocker, ExportError
+from torchferry.targets.onnx import OPSETS
+
+DEFAULT_OPSET = 20
+# Arguments of torch.onnx.export that choose how it works, and so mean nothing here.
+_HARMLESS = ("dynamo", "fallback", "autograd_inlining", "artifacts_dir")
+# Those that are fine only when off, and what to do instead.
+_REFUSED = {
+    "report": "Print the result, and its `verification`.",
+    "profile": "Run the export under cProfile.",
+    "dump_exported_program": "No ExportedProgram is made; print the result to see the graph.",
+    "export_modules_as_functions": "Node names show each node's module instead.",
+    "custom_opsets": "Only standard ONNX operators are written.",
+    "custom_translation_table": "Write the operator with other PyTorch operators.",
+    "training": "Models are exported as in eval mode.",
+    "operator_export_type": "Only standard ONNX operators are written.",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    input_names: Sequence[str]
+    output_names: Sequence[str]
+    opset_version: int
+    dynamic_shapes: Any
+    dynamic_axes: Mapping[str, Mapping[int, str]]
+    export_params: bool
+    keep_initializers_as_inputs: bool
+    do_constant_folding: bool
+    optimize: bool
+    external_data: bool | None
+    verbose: bool | None
+    verify: bool
+    verify_inputs: Sequence[Any]
+    source_lines: bool
+
+    @property
+    def overridable_weights(self) -> bool:
+        return self.keep_initializers_as_inputs or not self.export_params
+
+
+def checked_options(given: dict[str, Any], others: Mapping[str, Any]) -> Options:
+    """Raise one ExportError that lists every problem."""
+    given |= {name: given[name] or () for name in ("input_names", "output_names", "verify_inputs")}
+    if problems := [*_other_problems(others), *_problems(given)]:
+        raise ExportError(problems)
+    axes = {
+        name: spec
+        if isinstance(spec, Mapping)
+        else {axis: f"{name}_dynamic_axes_{n}" for n, axis in enumerate(spec, 1)}
+        for name, spec in (given["dynamic_axes"] or {}).items()
+    }
+    given.update(dynamic_axes=axes, opset_version=checked_opset(given["opset_version"]))
+    return Options(**given)
+
+
+def checked_opset(opset: Any) -> int:
+    if opset is None:
+        return DEFAULT_OPSET
+    if not hasattr(opset, "__index__") or opset not in OPSETS:
+        raise ExportError(f"opset_version={opset!r} cannot be written. Pass an int from {OPSETS[0]} to {OPSETS[-1]}.")
+    return operator.index(opset)
+
+
+def suggestion(word: str, known: Sequence[str]) -> str:
+    close = difflib.get_close_matches(word, known, n=1)
+    return f"Did you mean {close[0]!r}?" if close else ""
+
+
+def _other_problems(others: Mapping[str, Any]) -> Iterator[Blocker]:
+    for name, value in others.items():
+        if name in _REFUSED:
+            if getattr(value, "name", None) not in ("EVAL", "ONNX") and (value or hasattr(value, "name")):
+                yield Blocker(f"{name}={value!r} is not supported.", _REFUSED[name])
+        elif name not in _HARMLESS:
+            known = [*(field.name for field in fields(Options)), "kwargs", *_HARMLESS, *_REFUSED]
+            yield Blocker(f"export() has no option {name!r}.", suggestion(name, known))
+
+
+def _problems(given: dict[str, Any]) -> Iterator[Blocker]:
+    names: list[str] = []
+    for option in ("input_names", "output_names"):
+        listed = given[option]
+        if isinstance(listed, list | tuple) and all(isinstance(name, str) and name for name in listed):
+            names += listed
+        else:
+            yield Blocker(f"{option}={listed!r} must be a list of names that are not empty.")
+    if len(set(names)) < len(names):
+        twice = next(name for name in names if names.count(name) > 1)
+        yield Blocker(f"{twice!r} stands twice in input_names and output_names.", "Give each its own name.")
+    axes = given["dynamic_axes"]
+    if axes and given["dynamic_shapes"] is not None:
+        yield Blocker("dynamic_shapes and dynamic_axes are both given.", "Pass only one.")
+    if axes and not (isinstance(axes, Mapping) and all(isinstance(x, Mapping | list | tuple) for x in axes.values())):
+        yield Blocker(f"dynamic_axes={axes!r} must look like {{'input': {{0: 'batch'}}}}.")
+    if not isinstance(given["verify_inputs"], list | tuple):
+        yield Blocker("verify_inputs must be a list, each entry given like `args`.")
+    elif given["verify_inputs"] and not given["verify"]:
+        yield Blocker("verify_inputs is given, but verify=False.", "Leave out one of them.")
+    for field in fields(Options):
+        if str(field.type).startswith("bool") and given[field.name] not in (True, False, None):
+            yield Blocker(f"{field.name}={given[field.name]!r} must be True or False.")

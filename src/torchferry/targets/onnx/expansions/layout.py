@@ -1,0 +1,71 @@
+"""Layout operators at old opsets."""
+
+from __future__ import annotations
+
+from torchferry.graph import Dim, DType, Shape, Value, dims
+from torchferry.graph.shapes.layout import slice_bounds
+from torchferry.targets.onnx.lowerer import Lowerer, expands
+from torchferry.targets.onnx.spelling import constant_target
+
+
+@expands("Reshape", below=14)
+def reshape_to_empty(g: Lowerer, x: Value, *, shape: Shape) -> Value | None:
+    """Before `allowzero`, a 0 in the target copies the input's size, so that must be 0 too."""
+
+    def copies_wrongly(axis: int) -> bool:
+        size, old = shape[axis], x.shape[axis] if axis < x.rank else 1
+        if isinstance(size, int):
+            return size == 0 and old != 0
+        if all(symbol.name for symbol in size.symbols) or dims.nonnegative(size - 1):
+            return False  # An empty input axis makes the run fail instead; see docs/limits.md.
+        return old not in (0, size, dims.minimum(x.shape[-1] if x.rank else 1, 1)) and old % size != 0
+
+    if constant_target(x, shape) is not None or not any(map(copies_wrongly, range(len(shape)))):
+        return None
+    count = dims.prod(shape)
+    if count == 0:
+        return g.full(shape, 0, x.dtype)
+    flat = g.shaped(g.Flatten(x, axis=0), (1, count)).squeeze(0)
+    return flat.expand(*[dims.minimum(count, 1)] * (len(shape) - 1), count).reshape(*shape)
+
+
+@expands("Slice", below=10)
+def slice_by_gather(
+    g: Lowerer, x: Value, *, axes: tuple[int, ...], starts: Shape, ends: Shape, steps: Shape
+) -> Value | None:
+    if set(steps) == {1} and dims.is_static(starts + ends):
+        return None
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        first, count = slice_bounds(x.shape[axis], start, end, step)
+        x = g.Gather(x, g.arange(count) * step + first, axis=axis)
+    return x
+
+
+@expands("Split", below=13)
+def split_at_dynamic_sizes(g: Lowerer, x: Value, *, axis: int, split: Shape) -> list[Value] | None:
+    if dims.is_static(split):
+        return None
+    return [x.slice(axis, sum(split[:i]), sum(split[: i + 1])) for i in range(len(split))]
+
+
+@expands("Pad")
+def pad_by_concat(
+    g: Lowerer, x: Value, *, pads: Shape, mode: str = "constant", constant_value: float = 0
+) -> Value | None:
+    if mode != "constant" or (g.runs("Pad", x.dtype) and (g.opset >= 11 or dims.is_static(pads))):
+        return None
+    for axis, (before, after) in enumerate(zip(pads[: x.rank], pads[x.rank :], strict=True)):
+        x = x.slice(axis, dims.maximum(-before, 0), x.shape[axis] - dims.maximum(-after, 0))
+        ends = [(*x.shape[:axis], dims.maximum(amount, 0), *x.shape[axis + 1 :]) for amount in (before, after)]
+        start, end = ([g.full(shape, constant_value, x.dtype)] if shape[axis] != 0 else [] for shape in ends)
+        x = g.Concat(*start, x, *end, axis=axis)
+    return x
+
+
+@expands("Trilu")
+def trilu(g: Lowerer, x: Value, *, upper: int, k: Dim = 0) -> Value | None:
+    if g.runs("Trilu", x.dtype):
+        return None
+    diagonal, columns = g.arange(x.shape[-2]).unsqueeze(1) + k, g.arange(x.shape[-1])
+    kept = columns >= diagonal if upper else columns <= diagonal
+    return kept & x if x.dtype is DType.bool else g.Where(kept, x, 0)

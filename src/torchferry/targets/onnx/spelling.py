@@ -1,0 +1,106 @@
+"""Spell a node as one opset wants it: each attribute of ours goes where that opset's schema has it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torchferry.errors import Unsupported
+from torchferry.graph import DType, Node, Value, dims
+from torchferry.graph.dims import Expr, Shape
+from torchferry.targets.onnx.schemas import Schema, schema_of
+
+if TYPE_CHECKING:
+    from torchferry.targets.onnx.lowerer import Lowerer
+
+Attributes = dict[str, Any]
+
+
+class Spelling(NamedTuple):
+    inputs: list[Value | None]
+    attributes: Attributes
+    schema: Schema
+
+
+def spell(g: Lowerer, node: Node) -> Spelling:
+    schema = schema_of(node.op, g.opset)
+    if schema is None:
+        raise Unsupported(f"Opset {g.opset} has no {node.op} operator.")
+    attrs = _CHANGES[node.op](g.opset, node, **node.attrs) if node.op in _CHANGES else node.attrs
+    inputs, attributes = list(node.inputs), {}
+    for name, attr in attrs.items():
+        if name in schema.inputs:
+            place, parameter = list(schema.inputs).index(name), schema.inputs[name]
+            inputs += [None] * (place + 1 - len(inputs))
+            inputs[place] = g.tensor(attr, _dtype_of(parameter, node, schema))
+        elif name not in schema.attributes:
+            raise Unsupported(f"{node.op} takes no {name} at opset {g.opset}.")
+        elif isinstance(attr, Expr) or (isinstance(attr, tuple) and dims.symbols_of(*attr)):
+            raise Unsupported(f"{node.op} takes no dynamic {name} at opset {g.opset}.", "Make that axis static.")
+        else:
+            attributes[name] = attr
+    return Spelling(inputs, attributes, schema)
+
+
+def _dtype_of(parameter: str, node: Node, schema: Schema) -> DType:
+    if parameter == next(iter(schema.inputs.values())):
+        return node.needs()[0].dtype
+    return DType.int64 if DType.int64 in schema.types[parameter] else DType.float32
+
+
+def constant_target(x: Value, shape: Shape) -> Shape | None:
+    """A Reshape target without symbols, using 0 and -1, if one is right for every size."""
+    target = [0 if isinstance(s, Expr) and x.shape[i : i + 1] == (s,) else s for i, s in enumerate(shape)]
+    unknown = [i for i, size in enumerate(target) if isinstance(size, Expr)]
+    if len(unknown) == 1 and dims.nonnegative(dims.prod(shape[: unknown[0]] + shape[unknown[0] + 1 :]) - 1):
+        target[unknown[0]] = -1
+    zeros_copy = all(x.shape[i : i + 1] == (0,) for i, size in enumerate(shape) if size == 0)
+    return tuple(target) if zeros_copy and dims.is_static(target) else None
+
+
+def _reshape(opset: int, node: Node, shape: Shape) -> Attributes:
+    if (target := constant_target(node.needs()[0], shape)) is not None:
+        return {"shape": target}
+    may_be_zero = not all(dims.nonnegative(size - 1) for size in shape)
+    return {"shape": shape, "allowzero": 1} if may_be_zero and opset >= 14 else {"shape": shape}
+
+
+def _expand(opset: int, node: Node, shape: Shape) -> Attributes:
+    x = node.needs()[0]
+    before = (1,) * (len(shape) - x.rank) + x.shape
+    return {"shape": tuple(1 if old == new else new for old, new in zip(before, shape, strict=True))}
+
+
+def _slice(opset: int, node: Node, steps: Shape, **attrs: Any) -> Attributes:
+    return attrs if set(steps) == {1} else attrs | {"steps": steps}
+
+
+def _pad(opset: int, node: Node, constant_value: float = 0, **attrs: Any) -> Attributes:
+    if str(constant_value) in ("0", "0.0", "False"):
+        return attrs
+    return attrs | {"constant_value" if opset >= 11 else "value": constant_value}
+
+
+def _top_k(opset: int, node: Node, K: dims.Dim, largest: int = 1, **attrs: Any) -> Attributes:
+    return attrs | ({"K": (K,)} if opset >= 10 else {"k": K}) | ({} if largest else {"largest": 0})
+
+
+def _pool(opset: int, node: Node, ceil_mode: int = 0, dilations: Shape = (), **attrs: Any) -> Attributes:
+    return attrs | ({"ceil_mode": 1} if ceil_mode else {}) | ({"dilations": dilations} if set(dilations) - {1} else {})
+
+
+def _resize(opset: int, node: Node, **attrs: Any) -> Attributes:
+    return {"roi": (), "scales": ()} | attrs if opset in (11, 12) else attrs
+
+
+# Operators whose attributes need more than a move between attribute and input.
+_CHANGES: dict[str, Callable[..., Attributes]] = {
+    "AveragePool": _pool,
+    "Expand": _expand,
+    "MaxPool": _pool,
+    "Pad": _pad,
+    "Reshape": _reshape,
+    "Resize": _resize,
+    "Slice": _slice,
+    "TopK": _top_k,
+}

@@ -1,0 +1,112 @@
+"""Every private PyTorch name that torchferry uses, so that an upgrade touches one file."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+import torch.fx.experimental.sym_node  # Gives SymInt its arithmetic.
+from torch._decomp import decomposition_table
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+Overload: TypeAlias = torch._ops.OpOverload
+no_torch_function = torch._C._disabled_torch_function_impl
+shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
+without_modes = _disable_current_modes
+tree_map = _pytree.tree_map
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import torch._dynamo, which takes a second.
+
+
+class Parameter(NamedTuple):
+    name: str
+    type: str
+    default: Any
+    keyword_only: bool
+    written: bool
+
+
+def parameters_of(overload: Overload) -> list[Parameter]:
+    return [
+        Parameter(a.name, str(a.real_type), a.default_value, a.kwarg_only, bool(a.alias_info and a.alias_info.is_write))
+        for a in overload._schema.arguments
+    ]
+
+
+def return_types(overload: Overload) -> list[str]:
+    return [str(result.real_type) for result in overload._schema.returns]
+
+
+def overloads_named(name: str) -> list[Overload]:
+    """Every overload of an operator such as "aten::add"."""
+    namespace, short = name.split("::")
+    packet = getattr(getattr(torch.ops, namespace), short, None)
+    return [getattr(packet, overload) for overload in packet.overloads()] if packet else []
+
+
+def composite_kernel(overload: Overload) -> Callable[..., Any] | None:
+    """The function that PyTorch itself runs for an operator that is made of others."""
+    return overload.decompose if overload._can_decompose() else None
+
+
+def reference_decomposition(overload: Overload) -> Callable[..., Any] | None:
+    return decomposition_table.get(overload)
+
+
+def wrapper(cls: type[Any], like: torch.Tensor, sizes: Sequence[Any]) -> Any:
+    # Without a storage size, PyTorch would work one out by asking whether each size is zero.
+    return torch.Tensor._make_wrapper_subclass(
+        cls, sizes, like.stride(), dtype=like.dtype, device=like.device, storage_size=0
+    )
+
+
+def adopt_metadata(tensor: torch.Tensor, source: torch.Tensor) -> None:
+    torch._C.TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
+
+
+def write_count(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def tree_children(node: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]], Any]] | None:
+    """Keys, children and a way to rebuild, for a container that PyTorch knows."""
+    entry = _pytree.SUPPORTED_NODES.get(_pytree._get_node_type(node))
+    if entry is None:
+        return None
+    children, context = entry.flatten_fn(node)
+    keys: list[Any] = list(range(len(children)))
+    if entry.flatten_with_keys_fn:
+        paths = [path for path, _ in entry.flatten_with_keys_fn(node)[0]]
+        keys = [getattr(path, "key", getattr(path, "name", key)) for key, path in enumerate(paths)]
+    return keys, children, lambda new: entry.unflatten_fn(new, context)
+
+
+@contextlib.contextmanager
+def whole_operators() -> Iterator[None]:
+    """Let composite operators such as `linear` reach a dispatch mode undecomposed."""
+    with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
+        yield
+
+
+@contextlib.contextmanager
+def exporting_flags() -> Iterator[None]:
+    """Make `is_in_onnx_export()`, `is_exporting()` and `is_compiling()` answer True."""
+    from torch.onnx._internal.exporter import _flags
+
+    flags = [
+        (_flags, "_is_onnx_exporting"),
+        (torch.compiler, "_is_exporting_flag"),
+        (torch.compiler, "_is_compiling_flag"),
+    ]
+    with contextlib.ExitStack() as restore:
+        for owner, name in flags:
+            restore.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, True)
+        yield

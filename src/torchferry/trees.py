@@ -1,0 +1,101 @@
+"""Nested inputs and outputs: tuples, lists, dicts, dataclasses and plain objects that hold tensors."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from torchferry import torch_private
+from torchferry.errors import ExportError
+
+Path = tuple[Any, ...]
+DEEPEST = 64
+_OPAQUE = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
+_NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
+
+
+class Branch(NamedTuple):
+    keys: list[Any]
+    children: list[Any]
+    rebuild: Callable[[list[Any]], Any]
+
+
+def branch_of(node: Any) -> Branch | None:
+    if isinstance(node, _OPAQUE + _NUMBERS):
+        return None
+    if known := torch_private.tree_children(node):
+        return Branch(*known)
+    if isinstance(node, tuple):
+        return Branch(list(range(len(node))), list(node), type(node))
+    if isinstance(node, list):
+        return _copied(node, dict(enumerate(node)), list.__setitem__)
+    if isinstance(node, dict):
+        return _copied(node, node, type(node).__setitem__)
+    if dataclasses.is_dataclass(node):
+        fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
+    else:
+        fields = {name: x for name, x in getattr(node, "__dict__", {}).items() if _holds_tensor(x, {id(node)})}
+    return _copied(node, fields, object.__setattr__) if fields else None
+
+
+def _copied(node: Any, parts: dict[Any, Any], assign: Callable[[Any, Any, Any], None]) -> Branch:
+    def rebuild(children: list[Any]) -> Any:
+        twin = copy.copy(node)
+        for key, child in zip(parts, children, strict=True):
+            assign(twin, key, child)
+        return twin
+
+    return Branch(list(parts), list(parts.values()), rebuild)
+
+
+def _holds_tensor(start: Any, seen: set[int]) -> bool:
+    pending = [start]
+    while pending:
+        node = pending.pop()
+        if isinstance(node, torch.Tensor):
+            return True
+        if id(node) not in seen and not isinstance(node, _OPAQUE + _NUMBERS):
+            seen.add(id(node))
+            pending += (
+                node
+                if isinstance(node, list | tuple)
+                else (node if isinstance(node, dict) else getattr(node, "__dict__", {})).values()
+            )
+    return False
+
+
+def map_leaves(change: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
+    if len(path) > DEEPEST:
+        raise ExportError(f"Inputs and outputs may nest {DEEPEST} deep, and must not contain themselves.")
+    branch = branch_of(node)
+    if branch is None:
+        return change(path, node)
+    pairs = zip(branch.keys, branch.children, strict=True)
+    return branch.rebuild([map_leaves(change, child, (*path, key)) for key, child in pairs])
+
+
+def leaves(node: Any) -> list[tuple[Path, Any]]:
+    found = []
+
+    def note(path: Path, leaf: Any) -> Any:
+        found.append((path, leaf))
+        return leaf
+
+    map_leaves(note, node)
+    return found
+
+
+def results(node: Any) -> list[tuple[Path, Any]]:
+    """The leaves that become a graph's outputs: tensors and numbers."""
+    return [(path, leaf) for path, leaf in leaves(node) if isinstance(leaf, (torch.Tensor, *_NUMBERS))]
+
+
+def first_tensor(output: Any) -> torch.Tensor | None:
+    """A module's main result: the tensor itself, or the first at the top of a tuple, list or dict."""
+    items = output.values() if isinstance(output, dict) else output if isinstance(output, tuple | list) else [output]
+    return next((x for x in items if isinstance(x, torch.Tensor)), None)
