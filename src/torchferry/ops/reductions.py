@@ -1,10 +1,11 @@
-"""Reductions and scans."""
+"""Reductions: sums, extremes, moments and norms."""
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
-from torchferry.graph import Builder, Value
+from torchferry.graph import Builder, Dim, DType, Value, dims
 from torchferry.ops.registry import Axes, Axis, Promoted, translates
 
 
@@ -13,26 +14,136 @@ def reduce(op: str, x: Value, axes: Axes | None, keepdim: bool = False) -> Value
     return x.g.emit(op, x, axes=axes, keepdims=int(keepdim)) if axes else x
 
 
+def count_of(x: Value, axes: Axes | None) -> Dim:
+    """How many elements go into each result."""
+    return x.numel if axes is None else dims.prod(x.shape[axis] for axis in axes)
+
+
+def widen(x: Value) -> Value:
+    return x.to(x.dtype.wide)
+
+
+def count_true(mask: Value, axes: Axes | None, keepdim: bool = False) -> Value:
+    return reduce("ReduceSum", mask.to(DType.int64), axes, keepdim)
+
+
 @translates("sum")
 def sum_(g: Builder, x: Promoted, axes: Axes | None = None, keepdim: bool = False) -> Value:
-    return reduce("ReduceSum", x, axes, keepdim)
+    return reduce("ReduceMax" if x.dtype is DType.bool else "ReduceSum", x, axes, keepdim)
+
+
+@translates("nansum")
+def nansum(g: Builder, x: Value, axes: Axes | None, keepdim: bool, *, result: DType) -> Value:
+    return sum_(g, (g.Where(g.IsNaN(x), 0, x) if x.dtype.is_float else x).to(result), axes, keepdim)
+
+
+@translates("prod")
+def prod(g: Builder, x: Promoted, axes: Axes | None = None, keepdim: bool = False) -> Value:
+    return reduce("ReduceMin" if x.dtype is DType.bool else "ReduceProd", x, axes, keepdim)
 
 
 @translates("mean")
 def mean(g: Builder, x: Promoted, axes: Axes | None = None, keepdim: bool = False) -> Value:
-    return reduce("ReduceMean", x, axes, keepdim)
+    count = count_of(x, axes)
+    if dims.nonnegative(count - 1):
+        return reduce("ReduceMean", x, axes, keepdim)
+    # The mean of nothing is NaN, which ReduceMean does not promise.
+    return (reduce("ReduceSum", widen(x), axes, keepdim) / count).to(x.dtype)
+
+
+@translates("any", "all")
+def any_or_all(g: Builder, x: Value, axes: Any = None, keepdim: bool = False, *, op: str) -> Value:
+    if axes is not None:  # Unlike other reductions, these take an empty list to mean no axis.
+        axes = tuple(sorted(axis % x.rank for axis in ([axes] if isinstance(axes, int) else axes) if x.rank))
+    return reduce("ReduceMax" if op == "any" else "ReduceMin", x.to(DType.bool), axes, keepdim)
+
+
+@translates("count_nonzero")
+def count_nonzero(g: Builder, x: Value, axes: Axes) -> Value:
+    return count_true(x.to(DType.bool), axes)
 
 
 @translates("amax", "max.default")
 def amax(g: Builder, x: Value, axes: Axes | None = None, keepdim: bool = False) -> Value:
-    return reduce("ReduceMax", x, axes, keepdim)
+    """ReduceMax may pass over a NaN. The sum of magnitudes is NaN just when there is one, and else out of reach."""
+    top = reduce("ReduceMax", x, axes, keepdim)
+    return g.Max(top, -1 - reduce("ReduceL1", x, axes, keepdim)) if x.dtype.is_float and x.rank else top
 
 
 @translates("amin", "min.default")
 def amin(g: Builder, x: Value, axes: Axes | None = None, keepdim: bool = False) -> Value:
-    return reduce("ReduceMin", x, axes, keepdim)
+    bottom = reduce("ReduceMin", x, axes, keepdim)
+    return g.Min(bottom, reduce("ReduceL1", x, axes, keepdim)) if x.dtype.is_float and x.rank else bottom
 
 
-@translates("cumsum")
-def cumsum(g: Builder, x: Promoted, axis: Axis, *_: Any) -> Value:
-    return g.CumSum(x, axis=axis) if x.rank else x
+@translates("aminmax")
+def aminmax(g: Builder, x: Value, *, dim: Axes | None = None, keepdim: bool = False) -> tuple[Value, Value]:
+    return amin(g, x, dim, keepdim), amax(g, x, dim, keepdim)
+
+
+@translates("argmax", "argmin")
+def arg_extreme(g: Builder, x: Value, axis: Axis | None, keepdim: bool = False, *, op: str) -> Value:
+    if axis is None or not x.rank:
+        return arg_extreme(g, x.reshape(x.numel), 0, op=op).reshape(*[1] * (x.rank * keepdim))
+    if not x.dtype.is_float:
+        return g.emit("ArgMax" if "max" in op else "ArgMin", x, axis=axis, keepdims=int(keepdim))
+    # PyTorch finds the first NaN. So does TopK, where ArgMax passes over it.
+    _, index = g.TopK(x if "max" in op else -x, K=1, axis=axis, outputs=2)
+    return index if keepdim else index.squeeze(axis)
+
+
+@translates("max.dim", "min.dim")
+def extreme_with_index(g: Builder, x: Value, axis: Axis, keepdim: bool, *, op: str) -> tuple[Value, Value]:
+    values = (amax if op == "max" else amin)(g, x, (axis,)[: x.rank], keepdim)
+    return values, arg_extreme(g, x, axis, keepdim, op=op)
+
+
+def moments(x: Value, axes: Axes | None, keepdim: bool = False, correction: Any = 0) -> tuple[Value, Value]:
+    """The variance and the mean, in the wide dtype. Centring first keeps a large mean from cancelling the variance."""
+    g, x, count = x.g, widen(x), count_of(x, axes)
+    centre = mean(g, x, axes, keepdim=True)
+    centred = x - centre
+    if correction == 0:
+        variance = mean(g, centred * centred, axes, keepdim)
+    else:
+        freedom = g.Max(g.tensor(count, x.dtype) - g.tensor(correction, x.dtype), 0)
+        variance = reduce("ReduceSum", centred * centred, axes, keepdim) / freedom
+    return variance, centre.reshape(*variance.shape)
+
+
+@translates("var.correction", "std.correction", "var_mean.correction", "std_mean.correction")
+def variance(
+    g: Builder, x: Value, axes: Axes, *, correction: Any = 1, keepdim: bool = False, op: str
+) -> Value | tuple[Value, Value]:
+    spread, centre = moments(x, axes, keepdim, correction)
+    spread = g.Sqrt(spread) if op.startswith("std") else spread
+    return (spread, centre) if op.endswith("mean") else spread
+
+
+@translates("logsumexp")
+def logsumexp(g: Builder, x: Promoted, axes: Axes, keepdim: bool = False) -> Value:
+    return reduce("ReduceLogSumExp", x, axes, keepdim)
+
+
+@translates("linalg_vector_norm", "norm")
+def vector_norm(g: Builder, x: Promoted, p: float | None, axes: Axes | None = None, keepdim: bool = False) -> Value:
+    p = 2 if p is None else p
+    if p == 0:
+        return count_true(x.to(DType.bool), axes, keepdim).to(x.dtype)
+    if count_of(x, axes) == 1:  # PyTorch takes no powers here, which could overflow.
+        return reduce("ReduceSum", g.Abs(x), axes, keepdim)
+    if p in (1, 2):
+        return reduce(f"ReduceL{p:.0f}", x, axes, keepdim)
+    if math.isinf(p):
+        return (amax if p > 0 else amin)(g, g.Abs(x), axes, keepdim)
+    return g.Pow(reduce("ReduceSum", g.Pow(g.Abs(widen(x)), p), axes, keepdim), 1 / p).to(x.dtype)
+
+
+def axes_except(x: Value, axis: int) -> Axes:
+    return tuple(other for other in range(x.rank) if other != axis)
+
+
+@translates("renorm")
+def renorm(g: Builder, x: Value, p: float, axis: Axis, limit: float) -> Value:
+    norm = vector_norm(g, widen(x), p, axes_except(x, axis), keepdim=True)
+    return x * g.Where(norm > limit, limit / (norm + 1e-7), 1).to(x.dtype)

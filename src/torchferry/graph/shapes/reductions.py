@@ -27,12 +27,13 @@ def arg_extreme(x: Value, *, axis: int, keepdims: int, **_: Any) -> Type:
     return Type(DType.int64, reduction(x, axes=(axis,), keepdims=keepdims).shape)
 
 
-@shape_rule("CumSum", "Softmax", "LogSoftmax")
+@shape_rule("CumSum", "CumProd", "Softmax", "LogSoftmax")
 def along_axis(x: Value, *, axis: int, **_: Any) -> Type:
     return Type(x.dtype, x.shape)
 
 
 @shape_rule("TopK")
 def top_k(x: Value, *, K: Dim, axis: int, **_: Any) -> list[Type]:
+    """Equal elements keep their order, and NaN is above infinity, as in ONNX Runtime."""
     shape = (*x.shape[:axis], K, *x.shape[axis + 1 :])
     return [Type(x.dtype, shape), Type(DType.int64, shape)]

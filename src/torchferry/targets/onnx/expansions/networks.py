@@ -13,10 +13,28 @@ def gemm_needs_bias(g: Lowerer, a: Value, b: Value, c: Value | None = None, **at
     return None if c else g.Gemm(a, b, g.tensor([0], a.dtype), **attrs)
 
 
+def _unit_scale(g: Lowerer, x: Value, first_axis: int, epsilon: float, *, centre: bool) -> Value:
+    """The nodes are those that ONNX Runtime knows, and fuses again."""
+    wide, axes = x.to(x.dtype.wide), range(first_axis, x.rank)
+    if centre:
+        wide = wide - g.ReduceMean(wide, axes=axes, keepdims=1)
+    return (wide / g.Sqrt(g.ReduceMean(g.Pow(wide, 2), axes=axes, keepdims=1) + epsilon)).to(x.dtype)
+
+
 @expands("LayerNormalization", below=17)
 def layer_norm(g: Lowerer, x: Value, scale: Value, bias: Value | None = None, *, axis: int, epsilon: float) -> Value:
-    wide, axes = x.to(x.dtype.wide), range(axis, x.rank)
-    centred = wide - g.ReduceMean(wide, axes=axes, keepdims=1)
-    variance = g.ReduceMean(g.Pow(centred, 2), axes=axes, keepdims=1)
-    y: Value = (centred / g.Sqrt(variance + epsilon)).to(x.dtype) * scale
+    y = _unit_scale(g, x, axis, epsilon, centre=True) * scale
     return y + bias if bias else y
+
+
+@expands("RMSNormalization", below=23)
+def rms_norm(g: Lowerer, x: Value, scale: Value, *, axis: int, epsilon: float) -> Value:
+    return _unit_scale(g, x, axis, epsilon, centre=False) * scale
+
+
+@expands("InstanceNormalization")
+def instance_norm(g: Lowerer, x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value | None:
+    if g.runs("InstanceNormalization", x.dtype.wide):
+        return None
+    spatial = range(1, x.rank - 1)
+    return _unit_scale(g, x, 2, epsilon, centre=True) * scale.unsqueeze(*spatial) + bias.unsqueeze(*spatial)

@@ -1,0 +1,112 @@
+"""Sorting, and the statistics that are read from sorted values. Every sort is stable and puts NaN highest."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph.scans import Values, positions, prepend, scan
+from torchferry.ops.reductions import count_true
+from torchferry.ops.registry import Axis, translates
+
+
+@translates("topk")
+def topk(g: Builder, x: Value, k: Dim, axis: Axis, largest: bool = True, *_: Any) -> Values:
+    if not x.rank:
+        return x, g.tensor(0)
+    return g.TopK(x, K=k, axis=axis, largest=None if largest else 0, outputs=2)
+
+
+@translates("sort.default")
+def sort(g: Builder, x: Value, axis: Axis, descending: bool = False) -> Values:
+    return topk(g, x, x.shape[axis] if x.rank else 1, axis, descending)
+
+
+@translates("sort.stable")
+def stable_sort(g: Builder, x: Value, *, stable: bool = True, dim: int = -1, descending: bool = False) -> Values:
+    return sort(g, x, dim % max(x.rank, 1), descending)
+
+
+def _read(ordered: Values, place: Value, axis: int, keepdim: bool) -> Values:
+    """`place` has size 1 along the axis."""
+    found = [place.g.GatherElements(x, place, axis=axis) for x in ordered]
+    return found if keepdim else [x.squeeze(axis) for x in found]
+
+
+def _select(ordered: Values, place: Dim, axis: int, keepdim: bool) -> Values:
+    return [x.select(axis, place).unsqueeze(*[axis] * keepdim) if x.rank else x for x in ordered]
+
+
+@translates("kthvalue")
+def kthvalue(g: Builder, x: Value, k: Dim, axis: Axis, keepdim: bool) -> Values:
+    return _select(topk(g, x, k, axis, largest=False), k - 1, axis, keepdim)
+
+
+@translates("median.dim", "nanmedian.dim")
+def median(g: Builder, x: Value, axis: Axis, keepdim: bool, *, op: str) -> Values:
+    size = x.shape[axis] if x.rank else 1
+    middle = dims.maximum(size - 1, 0) // 2
+    if not x.rank or not x.dtype.is_float:
+        return kthvalue(g, x, middle + 1, axis, keepdim)
+    numbers = count_true(~g.IsNaN(x), (axis,), keepdim=True)
+    if op == "median":  # The first NaN, if there is one, follows the numbers.
+        place = g.Where(numbers < size, numbers, middle)
+    else:
+        place = g.Where(numbers > 0, (numbers - 1) / 2, middle)
+    return _read(sort(g, x, axis), place, axis, keepdim)
+
+
+@translates("median.default", "nanmedian.default")
+def whole_median(g: Builder, x: Value, *, op: str) -> Value:
+    x = x.reshape(x.numel)
+    if not dims.nonnegative(x.numel - 1):
+        nothing = g.full([dims.eq(x.numel, 0)], float("nan") if x.dtype.is_float else x.dtype.lowest, x.dtype)
+        x = g.Concat(x, nothing, axis=0)
+    return median(g, x, 0, False, op=op)[0]
+
+
+def run_starts(x: Value, axis: int) -> Value:
+    """Where an element differs from the one before it. Each NaN differs."""
+    g, size = x.g, x.shape[axis]
+    changes = ~g.Equal(x.slice(axis, 1), x.slice(axis, 0, -1))
+    return g.shaped(prepend(changes, True, axis).slice(axis, 0, size), x.shape)
+
+
+@translates("mode")
+def mode(g: Builder, x: Value, axis: Axis, keepdim: bool) -> Values:
+    """The least of the most frequent values, at its last index."""
+    ordered = sort(g, x, axis)
+    if not x.rank:
+        return ordered
+    places = positions(x, axis)
+    (starts,) = scan(lambda a, b: [g.Max(a, b)], g.Where(run_starts(ordered[0], axis), places, 0), axis=axis)
+    return _read(ordered, g.ArgMax(places - starts, axis=axis, keepdims=1), axis, keepdim)
+
+
+_ROUNDING = {"lower": "Floor", "higher": "Ceil", "nearest": "Round"}
+
+
+@translates("quantile", "nanquantile")
+def quantile(
+    g: Builder, x: Value, q: Any, axis: Axis | None, keepdim: bool, *, interpolation: str = "linear", op: str
+) -> Value:
+    q = g.tensor(q, x.dtype)
+    kept = [1 if axis in (None, i) else size for i, size in enumerate(x.shape) if keepdim or axis not in (None, i)]
+    x = x.reshape(x.numel) if axis is None or not x.rank else x.move(axis, -1)
+    last, size = x.rank - 1, x.shape[-1]
+    ordered, _ = sort(g, x, last)
+    numbers = count_true(~g.IsNaN(x), (last,), keepdim=True)
+    ranks = q.reshape(q.numel) * g.Max(numbers - 1, 0).to(x.dtype)
+    if op == "quantile":
+        ranks = g.Where(numbers < size, size - 1, ranks)
+
+    def read(rounding: str) -> Value:
+        return g.GatherElements(ordered, g.emit(rounding, ranks).to(DType.int64), axis=last)
+
+    if interpolation in _ROUNDING:
+        found = read(_ROUNDING[interpolation])
+    else:
+        low, high = read("Floor"), read("Ceil")
+        weight = ranks - g.Floor(ranks) if interpolation == "linear" else g.tensor(0.5, x.dtype)
+        found = g.Where(weight < 0.5, low + weight * (high - low), high - (high - low) * (1 - weight))
+    return found.move(last, 0).reshape(*q.shape, *kept)
