@@ -1,0 +1,155 @@
+"""Distances, covariance, and differences and integrals of samples."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph.scans import Values
+from torchferry.ops.reductions import mean, reduce, vector_norm, widen
+from torchferry.ops.registry import Axis, Ints, Promoted, translates
+
+
+def _distance(a: Value, b: Value, p: float) -> Value:
+    gap = a - b
+    if p == 0:  # Unlike a norm, this counts a NaN as NaN.
+        return reduce("ReduceSum", a.g.Min(a.g.Ceil(a.g.Abs(gap)), 1), (gap.rank - 1,))
+    return vector_norm(a.g, gap, p, (gap.rank - 1,))
+
+
+@translates("_euclidean_dist")
+def euclidean_by_matmul(g: Builder, a: Value, b: Value) -> Value:
+    own, other = (reduce("ReduceSumSquare", x, (x.rank - 1,), keepdim=True) for x in (a, b))
+    return g.Sqrt(g.Max((a * -2) @ b.swap() + own + other.swap(), 0))
+
+
+@translates("cdist", "_cdist_forward")
+def cdist(g: Builder, a: Value, b: Value, p: float, mode: int | None) -> Value:
+    """For over 25 points PyTorch uses a matrix product, which needs less memory but loses digits."""
+
+    def direct() -> Values:
+        return [_distance(a.unsqueeze(-2), b.unsqueeze(-3), p)]
+
+    def by_matmul() -> Values:
+        return [euclidean_by_matmul(g, a, b)]
+
+    many = 0 if p != 2 or mode == 2 else 1 if mode == 1 else dims.gt(dims.maximum(a.shape[-2], b.shape[-2]), 25)
+    if isinstance(many, int):
+        return (by_matmul if many else direct)()[0]
+    return g.branch(g.tensor(many, DType.bool), g.subgraph(by_matmul), g.subgraph(direct))[0]
+
+
+@translates("pdist", "_pdist_forward")
+def pdist(g: Builder, x: Value, p: float) -> Value:
+    size = x.shape[0]
+    places = g.arange(size)
+    pairs = g.shaped(g.NonZero(places.unsqueeze(1) < places), (2, size * (size - 1) // 2))
+    return _distance(g.Gather(x, pairs.select(0, 0), axis=0), g.Gather(x, pairs.select(0, 1), axis=0), p)
+
+
+@translates("dist")
+def dist(g: Builder, a: Promoted, b: Promoted, p: float) -> Value:
+    return vector_norm(g, a - b, p)
+
+
+@translates("cosine_similarity")
+def cosine_similarity(g: Builder, a: Promoted, b: Promoted, axis: int, eps: float) -> Value:
+    shape = dims.broadcast_shapes(a.shape, b.shape)
+    axes = (axis % len(shape),) if shape else ()
+
+    def unit(x: Value) -> Value:
+        # Only the measured axis need be broadcast before the norm is taken.
+        x = x.unsqueeze(*range(len(shape) - x.rank))
+        x = x.expand(*(shape[i] if i in axes else size for i, size in enumerate(x.shape)))
+        return x / g.Max(vector_norm(g, x, 2, axes, keepdim=True), eps)
+
+    return reduce("ReduceSum", unit(a) * unit(b), axes)
+
+
+def _covariance(x: Value, correction: Dim, counts: Value | None = None, weights: Value | None = None) -> Value:
+    g, x = x.g, widen(x).unsqueeze(*range(2 - x.rank))
+    counts, weights = (w and w.to(x.dtype) for w in (counts, weights))
+    both = counts * weights if counts and weights else counts or weights
+    total = reduce("ReduceSum", both, None) if both else g.tensor(x.shape[1], x.dtype)
+    centred = x - (reduce("ReduceSum", x * both, (1,), True) / total if both else mean(g, x, (1,), True))
+    lost = g.tensor(correction, x.dtype)
+    if both and weights and correction != 0:
+        lost = lost * reduce("ReduceSum", both * weights, None) / total
+    return centred @ (centred * both if both else centred).swap() / g.Max(total - lost, 0)
+
+
+def _scalar_if_single(x: Value) -> Value:
+    return x.reshape() if x.g.decide(dims.eq(x.shape[0], 1)) else x
+
+
+@translates("cov")
+def cov(
+    g: Builder, x: Promoted, *, correction: Dim = 1, fweights: Value | None = None, aweights: Value | None = None
+) -> Value:
+    return _scalar_if_single(_covariance(x, correction, fweights, aweights))
+
+
+@translates("corrcoef")
+def corrcoef(g: Builder, x: Promoted) -> Value:
+    covariance = _covariance(x, 1)
+    size = covariance.shape[0]
+    deviation = g.Sqrt(g.Gather(covariance.reshape(size * size), g.arange(size) * (size + 1), axis=0))
+    return _scalar_if_single(g.Min(g.Max(covariance / deviation.unsqueeze(1) / deviation, -1), 1))
+
+
+def _steps(x: Value, axis: int) -> Value:
+    later, earlier = x.slice(axis, 1), x.slice(axis, 0, -1)
+    return later ^ earlier if x.dtype is DType.bool else later - earlier
+
+
+@translates("diff")
+def diff(
+    g: Builder, x: Value, n: int, axis: Axis, before: Value | None, after: Value | None, *, result: DType
+) -> Value:
+    if n:
+        x = g.Concat(*(part.to(result) for part in (before, x, after) if part), axis=axis)
+    for _ in range(n):
+        x = _steps(x, axis)
+    return x
+
+
+@translates("trapezoid", "trapz", "cumulative_trapezoid")
+def trapezoid(g: Builder, y: Promoted, x: Promoted | None = None, *, dx: Any = 1, dim: int = -1, op: str) -> Value:
+    axis = dim % y.rank
+    if x:
+        x = x.unsqueeze(*(range(1, y.rank - axis) if x.rank == 1 else ()))
+        dx = _steps(x.unsqueeze(*range(y.rank - x.rank)), axis)
+    areas = (y.slice(axis, 0, -1) + y.slice(axis, 1)) * dx
+    return (g.CumSum(areas, axis=axis) if "cumulative" in op else reduce("ReduceSum", areas, (axis,))) / 2
+
+
+def _slope(y: Value, axis: int, spacing: Any, edge_order: int) -> Value:
+    """The slope of the parabola through each point and its neighbours; of a line, at first-order edges."""
+    g, size = y.g, y.shape[axis]
+
+    def part(x: Value, start: Dim, end: Dim = dims.END) -> Value:
+        return x.slice(axis, start, end)
+
+    g.require(dims.gt(size, edge_order))
+    if isinstance(spacing, Value) and spacing.rank:
+        widths = _steps(spacing.to(y.dtype), 0).unsqueeze(*range(axis), *range(axis + 1, y.rank))
+        slopes, left, right = _steps(y, axis) / widths, part(widths, 0, -1), part(widths, 1)
+        bend = _steps(slopes, axis) / (left + right)
+        inner = part(slopes, 0, -1) + bend * left
+        turns = part(bend * left, 0, 1), part(bend * right, -1)
+    else:
+        width = g.tensor(spacing, y.dtype)
+        slopes, inner = _steps(y, axis) / width, (part(y, 2) - part(y, 0, -2)) / width / 2
+        turns = _steps(part(slopes, 0, 2), axis) / 2, _steps(part(slopes, -2), axis) / 2
+    first, last = part(slopes, 0, 1), part(slopes, -1)
+    if edge_order == 2:
+        first, last = first - turns[0], last + turns[1]
+    return g.shaped(g.Concat(first, inner, last, axis=axis), y.shape)
+
+
+@translates("gradient")
+def gradient(g: Builder, y: Promoted, *, spacing: Any = 1, dim: Ints | None = None, edge_order: int = 1) -> Values:
+    axes = range(y.rank) if dim is None else [dim] if isinstance(dim, int) else dim
+    spacings = spacing if isinstance(spacing, Sequence) else [spacing] * len(axes)
+    return [_slope(y, axis % y.rank, step, edge_order) for axis, step in zip(axes, spacings, strict=True)]
