@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
-from torchferry.ops.registry import Ints, translates
+from torchferry.graph.indices import along, merged, resized, without_edges
+from torchferry.ops.indexing import coordinates
+from torchferry.ops.registry import Ints, Promoted, translates
+from torchferry.ops.views import meshgrid
 
 
 @translates("cat", "concat", "concatenate")
@@ -21,6 +24,11 @@ def cat(g: Builder, parts: Sequence[Value], axis: int, *, result: DType) -> Valu
 @translates("stack")
 def stack(g: Builder, parts: Sequence[Value], axis: int, *, result: DType) -> Value:
     return cat(g, [part.unsqueeze(axis) for part in parts], axis, result=result)
+
+
+@translates("column_stack")
+def column_stack(g: Builder, parts: Sequence[Value], *, result: DType) -> Value:
+    return cat(g, [part if part.rank > 1 else part.reshape(part.numel, 1) for part in parts], 1, result=result)
 
 
 @translates("repeat", "tile")
@@ -42,7 +50,7 @@ def flip(g: Builder, x: Value, axes: Ints) -> Value:
 @translates("roll")
 def roll(g: Builder, x: Value, shifts: Sequence[Dim], axes: Ints) -> Value:
     if not axes:
-        return roll(g, x.reshape(x.numel), shifts, [0]).reshape(*x.shape)
+        return roll(g, merged(x), shifts, [0]).reshape(*x.shape)
     for shift, axis in zip(shifts, axes, strict=True):
         cut = -shift % dims.maximum(x.shape[axis], 1)
         if cut != 0:
@@ -50,22 +58,76 @@ def roll(g: Builder, x: Value, shifts: Sequence[Dim], axes: Ints) -> Value:
     return x
 
 
+@translates("rot90")
+def rot90(g: Builder, x: Value, turns: int, axes: Ints) -> Value:
+    a, b = axes
+    x = flip(g, x, [[], [b], [a, b], [a]][turns % 4])
+    return x.swap(a, b) if turns % 2 else x
+
+
 @translates("constant_pad_nd")
 def constant_pad(g: Builder, x: Value, amounts: Sequence[Dim], fill: float) -> Value:
     return pad(g, x, amounts, "constant", fill)
 
 
+@translates(*(f"{mode}_pad{count}d" for mode in ("reflection", "replication") for count in (1, 2, 3)), "_pad_circular")
+def pad_in_mode(g: Builder, x: Value, amounts: Sequence[Dim], *, op: str) -> Value:
+    return pad(g, x, amounts, "reflect" if "reflection" in op else "replicate" if "replication" in op else "circular")
+
+
 @translates("pad")
-def pad(g: Builder, x: Value, amounts: Sequence[Dim], mode: str, fill: float | None) -> Any:
-    if mode == "circular":
-        return NotImplemented
+def pad(g: Builder, x: Value, amounts: Sequence[Dim], mode: str, fill: float | None = None) -> Value:
     last_first = [*amounts, *[0] * (2 * x.rank - len(amounts))]
     pads = [*last_first[-2::-2], *last_first[::-2]]
     if mode == "constant":
-        return g.Pad(x, pads=pads, constant_value=fill or None)
-    return g.Pad(x, pads=pads, mode={"replicate": "edge"}.get(mode, mode))
+        # Pad itself can crop, but not every runtime's does, so it gets only amounts whose sign is unknown.
+        crops = [amount if dims.nonnegative(-amount) else 0 for amount in pads]
+        rest = [amount - crop for amount, crop in zip(pads, crops, strict=True)]
+        return g.Pad(without_edges(x, crops), pads=rest, constant_value=fill or None)
+    rest = [dims.maximum(amount, 0) for amount in pads]
+    if mode != "circular":  # What is cropped from one end can still be mirrored at the other.
+        return without_edges(g.Pad(x, pads=rest, mode={"replicate": "edge"}.get(mode, mode)), pads)
+    x = without_edges(x, pads)
+    for axis, size in enumerate(x.shape):
+        before, after = rest[axis], rest[axis + x.rank]
+        g.require(dims.le(before, size) * dims.le(after, size))
+        ends = [
+            x.slice(axis, size - before if isinstance(before, dims.Expr) else -before or size),
+            x.slice(axis, 0, after),
+        ]
+        joined = cat(g, [ends[0], x, ends[1]], axis, result=x.dtype)
+        x = g.shaped(joined, resized(x.shape, axis, before + size + after))
+    return x
 
 
-@translates("tril", "triu")
-def triangle(g: Builder, x: Value, diagonal: Dim, *, op: str) -> Value:
-    return g.Trilu(x, upper=int(op == "triu"), k=diagonal if diagonal != 0 else None)
+@translates("block_diag")
+def block_diag(g: Builder, blocks: Sequence[Value], *, result: DType) -> Value:
+    blocks = [block.to(result).unsqueeze(*range(2 - block.rank)) for block in blocks]
+    widths = [block.shape[1] for block in blocks]
+    rows = [g.Pad(block, pads=[0, sum(widths[:i]), 0, sum(widths[i + 1 :])]) for i, block in enumerate(blocks)]
+    return cat(g, rows, 0, result=result)
+
+
+@translates("kron")
+def kron(g: Builder, a: Promoted, b: Promoted) -> Value:
+    rank = max(a.rank, b.rank)
+    a, b = (x.unsqueeze(*range(rank - x.rank)) for x in (a, b))
+    shape = [m * n for m, n in zip(a.shape, b.shape, strict=True)]
+    a, b = a.unsqueeze(*range(1, 2 * rank, 2)), b.unsqueeze(*range(0, 2 * rank, 2))
+    return (a & b if a.dtype is DType.bool else a * b).reshape(*shape)
+
+
+@translates("cartesian_prod")
+def cartesian_prod(g: Builder, vectors: Sequence[Value], *, result: DType) -> Value:
+    return stack(g, list(map(merged, meshgrid(g, vectors))), 1, result=result) if vectors[1:] else vectors[0]
+
+
+@translates("combinations")
+def combinations(g: Builder, x: Value, length: int, with_replacement: bool) -> Value:
+    if length == 0:
+        return g.full([0], 0, x.dtype)
+    places = [along(g.arange(x.numel), axis, length) for axis in range(length)]
+    ordered = g.full(x.shape, True, DType.bool)
+    for a, b in itertools.pairwise(places):
+        ordered = ordered & (a <= b if with_replacement else a < b)
+    return g.Gather(x, coordinates(ordered).swap(), axis=0)

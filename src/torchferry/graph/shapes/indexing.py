@@ -1,12 +1,22 @@
-"""Operators that read or write at indices."""
+"""Operators that read or write at indices.
+
+An index may be negative only if it comes from SignedIndex, or is a constant given to Gather.
+"""
 
 from __future__ import annotations
 
 from typing import Any
 
+from torchferry.graph.dims import Dim
 from torchferry.graph.dtypes import DType
 from torchferry.graph.ir import Type, Value
 from torchferry.graph.shapes.registry import shape_rule
+
+
+@shape_rule("SignedIndex")
+def signed_index(index: Value, *, size: Dim) -> Type:
+    """Ours: marks an index that may count from the end of an axis of `size`. Old opsets need to know."""
+    return Type(index.dtype, index.shape)
 
 
 @shape_rule("Gather")

@@ -136,6 +136,11 @@ def depth_to_space(x: Value, *, blocksize: int, **_: Any) -> Type:
     return Type(x.dtype, (n, c // blocksize**2, h * blocksize, w * blocksize))
 
 
+@shape_rule("BitCast")
+def bit_cast(x: Value, *, to: DType) -> Type:
+    return Type(to, x.shape)
+
+
 @shape_rule("Identity")
 def identity(x: Value) -> Type:
     return Type(x.dtype, x.shape)

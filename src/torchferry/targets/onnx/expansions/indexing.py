@@ -1,13 +1,120 @@
-"""Gathers and scatters at old opsets."""
+"""Gathers and scatters at old opsets, and where ONNX Runtime's kernels fall short."""
 
 from __future__ import annotations
 
-from torchferry.graph import Value
+from torchferry.graph import Dim, DType, Value
+from torchferry.graph.indices import along, checked, flat_index, merged, resized, spread, wrapped
 from torchferry.targets.onnx.lowerer import Lowerer, expands
 
+# The operator that each reduction applies, and the first opset whose scatters have it.
+_REDUCTIONS = {"add": ("Add", 16), "mul": ("Mul", 16), "max": ("Max", 18), "min": ("Min", 18)}
 
-@expands("ScatterElements", below=11)
+
+@expands("SignedIndex")
+def signed_index(g: Lowerer, index: Value, *, size: Dim) -> Value:
+    return index if g.opset >= 11 else wrapped(index, size)
+
+
+@expands("Gather", below=11)
+def gather_from_end(g: Lowerer, x: Value, index: Value, *, axis: int) -> Value | None:
+    if index.known is None or (index.known >= 0).all():
+        return None
+    index = wrapped(index, x.shape[axis])
+    return None if index.known is not None and (index.known < 0).any() else g.Gather(x, index, axis=axis)
+
+
+@expands("NonZero")
+def nonzero_of_bools(g: Lowerer, x: Value) -> Value | None:
+    return None if x.dtype in (DType.bool, DType.int64, DType.float32) else g.NonZero(x.to(DType.bool))
+
+
+def _element_places(x: Value, index: Value, axis: int) -> Value:
+    """The index of GatherElements or ScatterElements, as one into the flattened `x`."""
+    grid = [index if i == axis else along(x.g.arange(size), i, x.rank) for i, size in enumerate(index.shape)]
+    return flat_index(grid, x.shape)
+
+
+def _row_places(x: Value, index: Value) -> tuple[Value, Value]:
+    """The operands of GatherND or ScatterND, with the indexed axes merged."""
+    depth = x.g.fixed(index.shape[-1])
+    return merged(x, 0, depth), flat_index([index.select(-1, i) for i in range(depth)], x.shape[:depth])
+
+
+@expands("GatherElements", below=11)
+def gather_elements(g: Lowerer, x: Value, index: Value, *, axis: int) -> Value:
+    return g.Gather(merged(x), _element_places(x, index, axis) if x.rank > 1 else index, axis=0)
+
+
+@expands("GatherND", below=11)
+def gather_nd(g: Lowerer, x: Value, index: Value) -> Value:
+    return g.Gather(*_row_places(x, index), axis=0)
+
+
+@expands("ScatterND")
+def scatter_nd(g: Lowerer, x: Value, index: Value, updates: Value, *, reduction: str | None = None) -> Value | None:
+    """With a reduction, ONNX Runtime's threads can race on an index that repeats."""
+    if g.opset >= 11 and not reduction:
+        return None
+    rows, places = _row_places(x, index) if index.shape[-1] != 1 else (x, index)
+    updates = merged(updates, 0, index.rank - 1)
+    places = spread(merged(places), 0, updates.shape)
+    return g.ScatterElements(rows, places, updates, axis=0, reduction=reduction).reshape(*x.shape)
+
+
+@expands("ScatterElements")
 def scatter_elements(
-    g: Lowerer, x: Value, index: Value, updates: Value, *, axis: int, reduction: str = ""
+    g: Lowerer, x: Value, index: Value, updates: Value, *, axis: int, reduction: str | None = None
 ) -> Value | None:
-    return None if reduction else g.Scatter(x, index, updates, axis=axis)
+    if not reduction:
+        return None if g.opset >= 11 else g.Scatter(x, index, updates, axis=axis)
+    wide = DType.int32 if x.dtype is DType.bool else x.dtype.wide
+    if wide is not x.dtype:
+        return g.ScatterElements(x.to(wide), index, updates.to(wide), axis=axis, reduction=reduction).to(x.dtype)
+    op, since = _REDUCTIONS[reduction]
+    if g.opset >= since:
+        return None
+    narrow = index.node.needs()[0] if index.node.op == "Expand" else index
+    sizes = (1,) * (x.rank - narrow.rank) + narrow.shape
+    if (
+        sizes == resized((1,) * x.rank, axis, index.shape[axis])
+        and resized(index.shape, axis, x.shape[axis]) == x.shape
+    ):
+        return _reduce_by_sorting(x, axis, checked(merged(narrow), x.shape[axis]), updates, op)
+    return _reduce_by_sorting(merged(x), 0, merged(_element_places(x, index, axis)), merged(updates), op).reshape(
+        *x.shape
+    )
+
+
+def _reduce_by_sorting(x: Value, axis: int, places: Value, updates: Value, op: str) -> Value:
+    """Sort the updates by place, reduce each run of equal places in log2(n) steps, and write its last."""
+    g, count, size = x.g, places.numel, x.shape[axis]
+    if count == 0:
+        return x
+    # One more key, which sorts last: it ends the last run, and TopK is never empty.
+    keys = g.Concat(places, g.tensor([-1], DType.int64), axis=0)
+    order = g.TopK(keys.to(DType.float64), K=count + 1, axis=0, outputs=2)[1]
+    keys, order = g.Gather(keys, order, axis=0), g.shaped(order.slice(0, 0, -1), [count])
+    places, rows = g.shaped(keys.slice(0, 0, -1), [count]), g.arange(count)
+
+    def step(reach: Value, totals: Value) -> tuple[Value, Value]:
+        """Each total covers `reach` updates; make that twice as many. Also says which totals grew."""
+        earlier = g.Where(rows < reach, rows, rows - reach)
+        same = g.Equal(g.Gather(places, earlier, axis=0), places) & (earlier < rows)
+        more = g.emit(op, g.Gather(totals, earlier, axis=axis), totals)
+        return same, g.Where(along(same, axis, x.rank), more, totals)
+
+    def round_(_: Value, reach: Value, totals: Value) -> list[Value]:
+        same, totals = step(reach, totals)
+        return [g.ReduceSum(same.to(DType.int64), axes=[0], keepdims=0) > 0, reach * 2, totals]
+
+    totals = g.Gather(updates, order, axis=axis)
+    if isinstance(count, int):
+        for power in range((count - 1).bit_length()):
+            totals = step(g.tensor(2**power), totals)[1]
+    else:
+        totals = g.loop(None, [g.tensor(1), totals], round_, proceed=g.tensor(True))[1]
+    totals = g.emit(op, g.Gather(x, places, axis=axis), totals)
+    # The partial totals go to a spare slice, since no opset says which of two writes to a place wins.
+    targets = g.Where(g.Equal(places, g.shaped(keys.slice(0, 1), [count])), size, places)
+    spare = g.Concat(x, g.full(resized(x.shape, axis, 1), 0, x.dtype), axis=axis)
+    return g.ScatterElements(spare, spread(targets, axis, totals.shape), totals, axis=axis).slice(axis, 0, -1)

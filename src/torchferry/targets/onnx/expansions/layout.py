@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from torchferry.graph import Dim, DType, Shape, Value, dims
+from torchferry.graph.indices import resized, without_edges
 from torchferry.graph.shapes.layout import slice_bounds
 from torchferry.targets.onnx.lowerer import Lowerer, expands
 from torchferry.targets.onnx.spelling import constant_target
@@ -52,14 +53,28 @@ def split_at_dynamic_sizes(g: Lowerer, x: Value, *, axis: int, split: Shape) -> 
 def pad_by_concat(
     g: Lowerer, x: Value, *, pads: Shape, mode: str = "constant", constant_value: float = 0
 ) -> Value | None:
-    if mode != "constant" or (g.runs("Pad", x.dtype) and (g.opset >= 11 or dims.is_static(pads))):
+    # Before opset 11 the fill is a float32 attribute.
+    as_attributes = dims.is_static(pads) and not (constant_value and x.dtype is DType.float64)
+    if g.runs("Pad", x.dtype) and (g.opset >= 11 or as_attributes):
         return None
-    for axis, (before, after) in enumerate(zip(pads[: x.rank], pads[x.rank :], strict=True)):
-        x = x.slice(axis, dims.maximum(-before, 0), x.shape[axis] - dims.maximum(-after, 0))
-        ends = [(*x.shape[:axis], dims.maximum(amount, 0), *x.shape[axis + 1 :]) for amount in (before, after)]
-        start, end = ([g.full(shape, constant_value, x.dtype)] if shape[axis] != 0 else [] for shape in ends)
-        x = g.Concat(*start, x, *end, axis=axis)
+    x = without_edges(x, pads)
+    for axis, size in enumerate(x.shape):
+        before, after = (dims.maximum(amount, 0) for amount in (pads[axis], pads[axis + x.rank]))
+        if mode == "constant":
+            ends = [resized(x.shape, axis, amount) for amount in (before, after)]
+            start, end = ([g.full(shape, constant_value, x.dtype)] if shape[axis] != 0 else [] for shape in ends)
+            x = g.Concat(*start, x, *end, axis=axis)
+        elif (before, after) != (0, 0):
+            places, last = g.arange(before + size + after) - before, size - 1
+            inside = g.Min(g.Max(places, 0), last) if mode == "edge" else last - g.Abs(last - g.Abs(places))
+            x = g.Gather(x, inside, axis=axis)
     return x
+
+
+@expands("Range", below=11)
+def range_by_counting(g: Lowerer, start: Value, limit: Value, delta: Value) -> Value:
+    steps = g.Ceil((limit - start).to(DType.float64) / delta.to(DType.float64)).to(DType.int64)
+    return g.arange(dims.maximum(g.as_size(steps), 0)).to(start.dtype) * delta + start
 
 
 @expands("Trilu")

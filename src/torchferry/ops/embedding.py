@@ -1,0 +1,71 @@
+"""Embeddings, and bags of them."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from torchferry.errors import Unsupported
+from torchferry.graph import Builder, DType, Value
+from torchferry.graph.indices import cropped, merged, progression, signed
+from torchferry.graph.ir import Type
+from torchferry.ops.indexing import repeated_places, true_places
+from torchferry.ops.registry import translates
+from torchferry.ops.scattering import scatter_slices
+
+_BAG_MODES = ("sum", "mean", "amax")
+
+
+@translates("embedding")
+def embedding(g: Builder, table: Value, index: Value, *_: Any) -> Value:
+    return g.Gather(table, index, axis=0)
+
+
+@translates("embedding_renorm")
+def embedding_renorm(g: Builder, table: Value, index: Value, max_norm: float, power: float) -> Value:
+    if not 0 < power < math.inf:
+        return NotImplemented
+    index = signed(merged(index), table.shape[0])
+    rows = embedding(g, table, index).to(table.dtype.wide)
+    norms = g.Pow(g.ReduceSum(g.Pow(g.Abs(rows), power), axes=[1], keepdims=1), 1 / power)
+    return scatter_slices(
+        table, 0, index, g.Where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows).to(table.dtype)
+    )
+
+
+@translates("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
+def embedding_bag(
+    g: Builder,
+    table: Value,
+    index: Value,
+    offsets: Value,
+    _scale_gradient: bool,
+    mode: int,
+    _sparse: bool,
+    weights: Value | None,
+    last_offset: bool,
+    padding: int | None = None,
+    *,
+    op: str,
+) -> list[Value]:
+    how, count = _BAG_MODES[mode], offsets.shape[0] - last_offset
+    if padding is not None and padding < 0:
+        padding = g.fixed(table.shape[0]) + padding if op == "embedding_bag" else None
+    index = merged(index)
+    rows = embedding(g, table, index).to(table.dtype.wide)
+    if weights:
+        rows = rows * merged(weights).to(rows.dtype).unsqueeze(1)
+    first, length = progression(offsets) or (-1, 0)
+    if padding is None and first == 0 and length * count == index.numel and length != 0:
+        reduction = {"sum": "ReduceSum", "mean": "ReduceMean", "amax": "ReduceMax"}[how]
+        bags = g.emit(reduction, rows.reshape(count, length, table.shape[1]), axes=[1], keepdims=0)
+    else:
+        bounds = g.Concat(cropped(offsets.to(DType.int64), 0, count), g.tensor([index.numel], DType.int64), axis=0)
+        places = repeated_places(g, cropped(bounds, 0, count, 1) - cropped(bounds, 0, count), output_size=index.numel)
+        if padding is not None:
+            kept = true_places(~g.Equal(index, padding))
+            rows, places = g.Gather(rows, kept, axis=0), g.Gather(places, kept, axis=0)
+        bags = scatter_slices(g.full([count, table.shape[1]], 0, rows.dtype), 0, places, rows, how, how == "sum")
+    problem = Unsupported(f"This uses what {op} keeps for its backward pass.", "Use only its first result.")
+    ranks = (1, 1, 2 if how == "amax" else 1)
+    return [bags, *g.missing(problem, [index], [Type(DType.int64, [None] * rank) for rank in ranks])]
