@@ -50,14 +50,6 @@ def outer(g: Builder, a: Promoted, b: Promoted) -> Value:
     return a.unsqueeze(1) * b
 
 
-@translates("kron")
-def kron(g: Builder, a: Promoted, b: Promoted) -> Value:
-    rank = max(a.rank, b.rank)
-    a, b = (x.unsqueeze(*range(rank - x.rank)) for x in (a, b))
-    blocks = a.unsqueeze(*range(1, 2 * rank, 2)) * b.unsqueeze(*range(0, 2 * rank, 2))
-    return blocks.reshape(*(m * n for m, n in zip(a.shape, b.shape, strict=True)))
-
-
 @translates("linalg_vecdot")
 def vecdot(g: Builder, a: Promoted, b: Promoted, *, dim: int = -1) -> Value:
     product = a * b
