@@ -1,12 +1,13 @@
-"""RNN, GRU and LSTM layers."""
+"""RNN, GRU and LSTM layers, on padded and on packed sequences."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
 
-from torchferry.graph import Builder, Value
-from torchferry.ops.registry import translates
+from torchferry.graph import Builder, DType, Value
+from torchferry.ops.packing import packed, unpacked
+from torchferry.ops.registry import translated, translates
 
 # ONNX's operator, and where each of its gates stands among PyTorch's.
 _KINDS = {
@@ -18,7 +19,7 @@ _KINDS = {
 
 
 @translates(*(f"{kind}.input" for kind in _KINDS))
-def recurrent(
+def on_padded(
     g: Builder,
     x: Value,
     start: Any,
@@ -31,40 +32,66 @@ def recurrent(
     batch_first: bool,
     *,
     op: str,
-) -> Any:
-    states = [start] if isinstance(start, Value) else start
-    sides, group = 1 + bidirectional, 2 + 2 * has_biases
-    if (train and dropout) or len(weights) != layers * sides * group:
-        return NotImplemented
+) -> Sequence[Value]:
     x = x.swap(0, 1) if batch_first else x
+    y, *final = _stack(op, x, None, start, weights, has_biases, layers, dropout, train, bidirectional)
+    return y.swap(0, 1) if batch_first else y, *final
+
+
+@translates(*(f"{kind}.data" for kind in _KINDS))
+def on_packed(g: Builder, data: Value, batch_sizes: Value, *rest: Any, op: str) -> Sequence[Value]:
+    x, lengths = unpacked(data, batch_sizes)
+    y, *final = _stack(op, x, lengths.to(DType.int32), *rest)
+    return packed(y, lengths, data.shape[0])[0], *final
+
+
+def _stack(
+    op: str,
+    x: Value,
+    lengths: Value | None,
+    start: Value | Sequence[Value],
+    weights: Sequence[Value],
+    has_biases: bool,
+    layers: int,
+    dropout: float,
+    train: bool,
+    bidirectional: bool,
+) -> list[Value]:
+    states = [start] if isinstance(start, Value) else start
+    sides = 1 + bidirectional
+    group = len(weights) // (layers * sides)
     finals = []
     for layer in range(layers):
         own = weights[layer * sides * group : (layer + 1) * sides * group]
         initial = [None if _is_zero(s) else s.slice(0, layer * sides, (layer + 1) * sides) for s in states]
-        x, *final = _layer(g, op, x, [own[kind::group] for kind in range(group)], initial)
+        x = translated("dropout", x, dropout, train) if layer else x
+        x, *final = _layer(op, x, lengths, [own[kind::group] for kind in range(group)], initial)
         finals.append(final)
-    return x.swap(0, 1) if batch_first else x, *(g.Concat(*parts, axis=0) for parts in zip(*finals, strict=True))
+    return [x, *(x.g.Concat(*parts, axis=0) for parts in zip(*finals, strict=True))]
 
 
-def _layer(g: Builder, op: str, x: Value, weights: list[Sequence[Value]], initial: list[Value | None]) -> list[Value]:
-    """`weights` holds the input and hidden weights, then their biases, each for every direction."""
-    name, order = _KINDS[op]
-    sides, hidden = len(weights[0]), g.fixed(weights[1][0].shape[1])
+def _layer(
+    op: str, x: Value, lengths: Value | None, weights: list[Sequence[Value]], initial: list[Value | None]
+) -> list[Value]:
+    """`weights` holds the input and hidden weights, any biases of them, and any projection, each per direction."""
+    g, (name, order) = x.g, _KINDS[op]
+    sides, hidden = len(weights[0]), g.fixed(weights[1][0].shape[0]) // len(order)
 
     def reordered(weight: Value) -> Value:
         return g.Concat(*(weight.slice(0, gate * hidden, (gate + 1) * hidden) for gate in order), axis=0).unsqueeze(0)
 
+    projections = [g.Concat(*(p.unsqueeze(0) for p in weights.pop()), axis=0)] if len(weights) % 2 else []
     w, r, *biases = (g.Concat(*map(reordered, each_side), axis=0) for each_side in weights)
     y, *final = g.emit(
-        name,
-        *(x, w, r, g.Concat(*biases, axis=1) if biases else None, None, *initial),
+        "ProjectedLSTM" if projections else name,
+        *(x, w, r, g.Concat(*biases, axis=1) if biases else None, lengths, *initial, *projections),
         hidden_size=hidden,
         direction="bidirectional" if sides == 2 else None,
         linear_before_reset=1 if op == "gru" else None,
         activations=["Relu"] * sides if op == "rnn_relu" else None,
         outputs=1 + len(initial),
     )
-    return [y.swap(1, 2).reshape(*x.shape[:2], sides * hidden) if sides == 2 else y.squeeze(1), *final]
+    return [y.swap(1, 2).reshape(*x.shape[:2], sides * y.shape[-1]) if sides == 2 else y.squeeze(1), *final]
 
 
 def _is_zero(state: Value) -> bool:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
@@ -19,7 +20,7 @@ _DTYPES |= {torch.complex32: DType.float16, torch.complex64: DType.float32, torc
 
 @dataclass(frozen=True)
 class Complex:
-    """A complex tensor: two real Values of one shape."""
+    """A complex tensor: two real Values of one shape. `*` also takes a real operand on its right."""
 
     real: Value
     imag: Value
@@ -35,6 +36,29 @@ class Complex:
     @property
     def rank(self) -> int:
         return self.real.rank
+
+    @staticmethod
+    def of(g: Builder, data: Any, dtype: DType) -> Complex:
+        """Any tensor or number, with parts of `dtype`."""
+        if isinstance(data, Complex | complex):
+            return Complex(g.tensor(data.real, dtype), g.tensor(data.imag, dtype))
+        real = g.tensor(data, dtype)
+        return Complex(real, g.full(real.shape, 0, dtype))
+
+    def map(self, function: Callable[[Value], Value]) -> Complex:
+        return Complex(function(self.real), function(self.imag))
+
+    def conjugate(self) -> Complex:
+        return Complex(self.real, -self.imag)
+
+    def __add__(self, other: Complex) -> Complex:
+        return Complex(self.real + other.real, self.imag + other.imag)
+
+    def __mul__(self, other: Complex | Value | float) -> Complex:
+        if not isinstance(other, Complex):
+            return Complex(self.real * other, self.imag * other)
+        a, b, c, d = self.real, self.imag, other.real, other.imag
+        return Complex(a * c - b * d, a * d + b * c)
 
 
 Held: TypeAlias = Value | Complex

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchferry.graph.dims import broadcast_shapes
+from torchferry.graph.dims import Dim, broadcast_shapes
+from torchferry.graph.dtypes import DType
 from torchferry.graph.ir import Type, Value
 from torchferry.graph.shapes.registry import shape_rule
 
@@ -30,6 +31,19 @@ def recurrent(x: Value, w: Value, *rest: Value | None, hidden_size: int, **_: An
     steps, batch, _features = x.shape
     state = Type(x.dtype, (w.shape[0], batch, hidden_size))
     return [Type(x.dtype, (steps, *state.shape)), state, state]
+
+
+@shape_rule("ProjectedLSTM")
+def projected_lstm(x: Value, w: Value, r: Value, *rest: Value | None, **attrs: Any) -> list[Type]:
+    """Ours: an LSTM whose last input, of (directions, size, hidden_size), maps each hidden state to that size."""
+    y, h, c = recurrent(x, w, **attrs)
+    return [*(Type(x.dtype, (*t.shape[:-1], r.shape[-1])) for t in (y, h)), c]
+
+
+@shape_rule("Pack")
+def pack(x: Value, lengths: Value, *, total: Dim) -> list[Type]:
+    """Ours: the `total` steps of (time, batch, ...) that lie within `lengths`, and how many each time has."""
+    return [Type(x.dtype, (total, *x.shape[2:])), Type(DType.int64, x.shape[:1])]
 
 
 @shape_rule("ScaledAttention")
