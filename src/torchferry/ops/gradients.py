@@ -38,7 +38,7 @@ def convolution_backward(
     output_padding: Ints,
     groups: int,
     wanted: Sequence[bool],
-) -> list[Value]:
+) -> list[Value | None]:
     count = weight.rank - 2
     stride, padding, dilation = (per_axis(values, count) for values in (stride, padding, dilation))
     zeros = [0] * count
@@ -51,8 +51,9 @@ def convolution_backward(
     image = image.reshape(batch, groups, channels // groups, *sizes).swap(0, 2)
     image = image.reshape(channels // groups, groups * batch, *sizes)
     taps = translated("convolution", image, kernel.swap(0, 1), None, dilation, padding, stride, False, zeros, groups)
-    return [
+    results = [
         _framed(spread, starts, x.shape[2:]),
         _framed(taps.swap(0, 1), zeros, weight.shape[2:]),
         g.ReduceSum(grad, axes=[0, *range(2, grad.rank)], keepdims=0),
     ]
+    return [result if want else None for result, want in zip(results, wanted, strict=True)]
