@@ -82,7 +82,9 @@ def test_fused_multi_head_attention(mask_type):
     weights = R(24, 8), R(24), R(8, 8), R(8)
 
     def model(x, mask):
-        return aten._native_multi_head_attention(x, x * 2, -x, 8, 2, *weights, mask, mask_type > 0, mask_type < 2, mask_type)
+        return aten._native_multi_head_attention(
+            x, x * 2, -x, 8, 2, *weights, mask, mask_type > 0, mask_type < 2, mask_type
+        )
 
     check(model, padded(2, 5, mask_type), padded(3, 4, mask_type))
 

@@ -170,7 +170,9 @@ def encoder_layer(g: Builder, x: Value, width: int, heads: int, *rest: Any) -> V
 
     def attend(x: Value) -> Value:
         weight, bias, out_weight, out_bias = rest[:4]
-        return multi_head(g, x, x, x, width, heads, weight, bias, out_weight, out_bias, mask, False, False, mask_type)[0]
+        return multi_head(g, x, x, x, width, heads, weight, bias, out_weight, out_bias, mask, False, False, mask_type)[
+            0
+        ]
 
     def feed_forward(x: Value) -> Value:
         hidden = translated("gelu" if gelu else "relu", translated("linear", x, *rest[11:13]))

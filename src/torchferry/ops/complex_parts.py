@@ -90,7 +90,9 @@ class ByParts(Translation):
 class Merged(Translation):
     """Applies the real translation to each reading of the first `count` arguments, and merges the results."""
 
-    def __init__(self, op: str, count: int, readings: Sequence[Callable[[Any], Any]], merge: Callable[..., Any]) -> None:
+    def __init__(
+        self, op: str, count: int, readings: Sequence[Callable[[Any], Any]], merge: Callable[..., Any]
+    ) -> None:
         super().__init__(None, op)
         self.count, self.readings, self.merge = count, readings, merge
 

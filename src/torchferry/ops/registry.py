@@ -126,7 +126,9 @@ class Translation:
     ) -> Any:
         """Translate a complex call. A subclass may build on `real`, the operator's real translation."""
         kinds, dtype = self.kinds, dtype_of(result)
-        lifted: Arguments = {key: Complex.of(g, x, dtype) for key, x in arguments.items() if kinds.get(key) == "Complex"}
+        lifted: Arguments = {
+            key: Complex.of(g, x, dtype) for key, x in arguments.items() if kinds.get(key) == "Complex"
+        }
         if "complex_result" in kinds:
             lifted["complex_result"] = result.is_complex
         return self.apply(g, arguments | lifted, reals, result)
