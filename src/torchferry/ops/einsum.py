@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
 from torchferry.ops.registry import Ints, Promoted, translates
+from torchferry.ops.strided import diagonal
 
 Label: TypeAlias = str | int
 
@@ -40,11 +41,8 @@ def _diagonals(x: Value, labels: list[Label]) -> Term:
     """A term in which no label repeats."""
     for second, label in enumerate(labels):
         if (first := labels.index(label)) < second:
-            rest = [axis for axis in range(x.rank) if axis not in (first, second)]
-            x, size = x.permute(*rest, first, second), x.shape[first]
-            flat = x.reshape(*x.shape[:-2], size * size)
-            picked = x.g.Gather(flat, x.g.arange(size) * (size + 1), axis=len(rest))
-            return _diagonals(picked, [*(labels[axis] for axis in rest), label])
+            rest = [other for axis, other in enumerate(labels) if axis not in (first, second)]
+            return _diagonals(diagonal(x.g, x, 0, first, second), [*rest, label])
     return Term(x, labels)
 
 
