@@ -8,15 +8,15 @@ from harness import check, exported, operators, run
 import torchferry
 
 R = torch.randn
-UNARY = """abs angle sgn reciprocal square sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sigmoid sinh cosh tanh
-    sin cos tan asin acos atan asinh acosh atanh conj conj_physical real imag neg isnan isinf isfinite""".split()
+FUNCTIONS = """abs angle sgn reciprocal square sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sigmoid sinh cosh tanh
+    sin cos tan asin acos atan asinh acosh atanh conj conj_physical real imag neg isnan isinf isfinite"""
 
 
 def C(*shape, dtype=torch.complex64):
     return R(*shape, dtype=dtype)
 
 
-@pytest.mark.parametrize("name", UNARY)
+@pytest.mark.parametrize("name", FUNCTIONS.split())
 def test_functions_off_and_on_the_branch_cuts(name):
     parts = [-3.0, -0.5, -0.0, 0.0, 1e-6, 0.5, 3.0]
     grid = torch.view_as_complex(torch.tensor(list(itertools.product(parts, parts))))

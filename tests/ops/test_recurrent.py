@@ -47,8 +47,13 @@ def test_unbatched(kind):
 
 
 @each_layer
-def test_empty_batch(kind):
-    check(LAYERS[kind](), R(5, 2, 3), R(4, 0, 3))
+def test_a_batch_that_the_data_leaves_empty(kind):
+    layer = LAYERS[kind]()
+
+    def model(keep, *tensors):
+        return with_states(layer)(*(x[:, keep] for x in tensors))
+
+    check(model, *((T(keep), R(5, 2, 3), *states(layer, 2)) for keep in ([True, False], [False, False], [True, True])))
 
 
 @pytest.mark.parametrize("make", [nn.LSTMCell, nn.GRUCell, nn.RNNCell, lambda *n, **how: nn.RNNCell(*n, False, "relu")])

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph.indices import cropped
 from torchferry.ops.complex_math import divide, view_as_real
 from torchferry.ops.registry import Ints, translated, translates, translates_complex
 from torchferry.ops.values import Complex, Held, from_parts, parts
@@ -186,7 +187,7 @@ def istft(
 
     def summed(x: Held) -> Held:
         wholes = (_overlap_add(part.expand(*part.shape[:-2], count, size), hop) for part in parts(x))
-        return from_parts(*(g.shaped(y.slice(-1, start, start + kept), (*y.shape[:-1], kept)) for y in wholes))
+        return from_parts(*(cropped(y, y.rank - 1, kept, start) for y in wholes))
 
     signal, envelope = summed(frames), summed(energy)
     signal = divide(g, signal, envelope) if isinstance(signal, Complex) else signal / envelope

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchferry.graph import Builder, Dim, Value, dims
+from torchferry.graph.indices import cropped
 from torchferry.ops.registry import Ints, translated, translates
 from torchferry.ops.windows import per_axis
 
@@ -20,7 +21,7 @@ def _framed(x: Value, starts: Ints, sizes: Sequence[Dim]) -> Value:
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True), x.rank - len(sizes)):
         missing = dims.maximum(start + size - x.shape[axis], 0)
         x = translated("constant_pad_nd", x, [*[0, 0] * (x.rank - 1 - axis), 0, missing], 0.0)
-        x = x.g.shaped(x.slice(axis, start, start + size), (*x.shape[:axis], size, *x.shape[axis + 1 :]))
+        x = cropped(x, axis, size, start)
     return x
 
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph.indices import cropped
 from torchferry.ops.registry import translated, translates
 
 
@@ -33,7 +34,7 @@ def pack(g: Builder, x: Value, lengths: Value, batch_first: bool) -> tuple[Value
     x = x.swap(0, 1) if batch_first else x
     g.require(dims.ge(x.shape[1], 1))
     longest = g.as_size(lengths.select(0, 0), 1)  # PyTorch insists that they are sorted, and positive.
-    x = g.shaped(x.slice(0, 0, longest), (longest, *x.shape[1:]))
+    x = cropped(x, 0, longest)
     return packed(x, lengths, g.as_size(g.ReduceSum(lengths, axes=[0], keepdims=0), 1))
 
 
