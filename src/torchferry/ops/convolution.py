@@ -1,30 +1,43 @@
-"""Convolution and transposed convolution."""
+"""Convolutions, and the operators that move patches between space and channels."""
 
 from __future__ import annotations
 
 from typing import Any
 
-from torchferry.graph import Builder, Value, dims
+from torchferry.graph import Builder, Dim, Value, dims
+from torchferry.graph.windows import Window, patches, spread_patches, weigh_patches
 from torchferry.ops.registry import Ints, translates
-from torchferry.ops.windows import batched, per_axis
+from torchferry.ops.windows import Sizes, batched, per_axis, require_filled, window_of
 
 
-@translates("conv1d", "conv2d", "conv3d")
+def filter_attributes(window: Window) -> dict[str, Any]:
+    """ONNX can do without `kernel_shape`, but some NPU toolchains cannot."""
+    kernel = window.kernel_shape if dims.is_static(window.kernel_shape) else None
+    return {"kernel_shape": kernel, "strides": window.strides, "pads": window.pads, "dilations": window.dilations}
+
+
+@translates("conv1d", "conv2d", "conv3d", "_convolution_mode")
 def conv(
-    g: Builder, x: Value, weight: Value, bias: Value | None, stride: Ints, padding: Ints, dilation: Ints, groups: int
+    g: Builder,
+    x: Value,
+    weight: Value,
+    bias: Value | None,
+    stride: Sizes,
+    padding: Sizes | str,
+    dilation: Sizes,
+    groups: Dim,
 ) -> Value:
     count = weight.rank - 2
-    dilations = per_axis(dilation, count)
-    if isinstance(padding, str) and padding == "same":
-        totals = [d * (g.fixed(k) - 1) for d, k in zip(dilations, weight.shape[2:], strict=True)]
-        pads = [total // 2 for total in totals] + [total - total // 2 for total in totals]
-    else:
-        pads = per_axis(0 if isinstance(padding, str) else padding, count) * 2
-    window = {"strides": per_axis(stride, count), "pads": pads, "dilations": dilations, "kernel_shape": _kernel(weight)}
-    y: Value = batched(x, count, lambda x: g.Conv(x, weight, bias, group=groups, **window))
-    for size in y.shape[-count:]:
-        g.require(dims.ge(size, 1))
-    return y
+    window = window_of(count, weight.shape[2:], stride, 0 if isinstance(padding, str) else padding, dilation)
+    if padding == "same":
+        window = window._replace(pads=[(reach - 1 + end) // 2 for end in (0, 1) for reach in window.reaches])
+
+    def convolve(x: Value) -> Value:
+        if window.is_static and isinstance(groups, int):
+            return g.Conv(x, weight, bias, group=groups, **filter_attributes(window))
+        return weigh_patches(patches(x, window), weight, bias, groups)
+
+    return require_filled(batched(x, count, convolve), count)
 
 
 @translates("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
@@ -33,21 +46,21 @@ def conv_transpose(
     x: Value,
     weight: Value,
     bias: Value | None,
-    stride: Ints,
-    padding: Ints,
-    output_padding: Ints,
-    groups: int,
-    dilation: Ints,
+    stride: Sizes,
+    padding: Sizes,
+    output_padding: Sizes,
+    groups: Dim,
+    dilation: Sizes,
 ) -> Value:
     count = weight.rank - 2
-    window = {"strides": stride, "dilations": dilation, "output_padding": output_padding}
-    window = {name: per_axis(values, count) for name, values in window.items()}
-    pads = per_axis(padding, count) * 2
-    return batched(
-        x,
-        count,
-        lambda x: g.ConvTranspose(x, weight, bias, group=groups, pads=pads, kernel_shape=_kernel(weight), **window),
-    )
+    window, extra = window_of(count, weight.shape[2:], stride, padding, dilation), per_axis(output_padding, count)
+
+    def convolve(x: Value) -> Value:
+        if window.is_static and dims.is_static([groups, *extra]):
+            return g.ConvTranspose(x, weight, bias, group=groups, output_padding=extra, **filter_attributes(window))
+        return spread_patches(x, weight, bias, groups, window, extra)
+
+    return batched(x, count, convolve)
 
 
 @translates("convolution", "_convolution")
@@ -56,12 +69,12 @@ def convolution(
     x: Value,
     weight: Value,
     bias: Value | None,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
+    stride: Sizes,
+    padding: Sizes,
+    dilation: Sizes,
     transposed: bool,
-    output_padding: Ints,
-    groups: int,
+    output_padding: Sizes,
+    groups: Dim,
     *_: Any,
 ) -> Value:
     if transposed:
@@ -69,6 +82,38 @@ def convolution(
     return conv(g, x, weight, bias, stride, padding, dilation, groups)
 
 
-def _kernel(weight: Value) -> dims.Shape | None:
-    """ONNX can do without it, but some NPU toolchains cannot."""
-    return weight.shape[2:] if dims.is_static(weight.shape[2:]) else None
+@translates("conv_tbc")
+def conv_time_first(g: Builder, x: Value, weight: Value, bias: Value, pad: int) -> Value:
+    return conv(g, x.permute(1, 2, 0), weight.permute(2, 1, 0), bias, [1], [pad], [1], 1).permute(2, 0, 1)
+
+
+@translates("im2col")
+def im2col(g: Builder, x: Value, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Value:
+    y = require_filled(batched(x, 2, lambda x: patches(x, window_of(2, kernel, stride, padding, dilation))), 2)
+    return y.reshape(*y.shape[:-5], dims.prod(y.shape[-5:-2]), dims.prod(y.shape[-2:]))
+
+
+@translates("col2im")
+def col2im(g: Builder, x: Value, sizes: Sizes, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Value:
+    attributes = filter_attributes(window_of(2, kernel, stride, padding, dilation))
+    block = attributes.pop("kernel_shape")
+    return batched(x, 1, lambda x: g.Col2Im(x, image_shape=per_axis(sizes, 2), block_shape=block, **attributes))
+
+
+@translates("pixel_shuffle")
+def pixel_shuffle(g: Builder, x: Value, factor: int) -> Value:
+    y = g.DepthToSpace(x.reshape(dims.prod(x.shape[:-3]), *x.shape[-3:]), blocksize=factor, mode="CRD")
+    return y.reshape(*x.shape[:-3], *y.shape[1:])
+
+
+@translates("pixel_unshuffle")
+def pixel_unshuffle(g: Builder, x: Value, factor: int) -> Value:
+    *batch, channels, height, width = x.shape
+    height, width = height // factor, width // factor
+    blocks = x.reshape(dims.prod(x.shape[:-2]), height, factor, width, factor)
+    return blocks.permute(0, 2, 4, 1, 3).reshape(*batch, channels * factor**2, height, width)
+
+
+@translates("channel_shuffle", "native_channel_shuffle")
+def channel_shuffle(g: Builder, x: Value, groups: Dim) -> Value:
+    return x.reshape(x.shape[0], groups, x.shape[1] // groups, *x.shape[2:]).swap(1, 2).reshape(*x.shape)

@@ -1,26 +1,34 @@
-"""Pooling."""
+"""Pooling and unpooling."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
-from torchferry.graph import Builder, Dim, Value, dims
+from torchferry.errors import Unsupported
+from torchferry.graph import Builder, Dim, Shape, Value, dims
+from torchferry.graph.windows import Window, maxima, on_axis, sum_taps, window_sums
 from torchferry.ops.registry import Ints, translates
-from torchferry.ops.windows import batched, per_axis
+from torchferry.ops.windows import Sizes, batched, per_axis, window_of
 
 
 def _spatial_rank(op: str) -> int:
     return int(op[op.index("pool") + 4])
 
 
-def _window(count: int, kernel: Ints, stride: Ints, padding: Ints, ceil_mode: bool) -> dict[str, Any]:
-    return {
-        "kernel_shape": per_axis(kernel, count),
-        "strides": per_axis(stride or kernel, count),
-        "pads": per_axis(padding, count) * 2,
-        "ceil_mode": int(ceil_mode),
-    }
+def _placed(x: Value, window: Window, ceil_mode: bool) -> Window:
+    """Set `ceil_mode` only where it matters, since not every toolchain has it."""
+    sizes, rounded_up = x.shape[-len(window.strides) :], window._replace(ceil_mode=1)
+    if ceil_mode and rounded_up.counts(sizes) != window.counts(sizes):
+        window = rounded_up
+    for count in window.counts(sizes):
+        x.g.require(dims.ge(count, 1))
+    return window
+
+
+def _max_pool(x: Value, window: Window) -> tuple[Value, Value]:
+    values, flat = x.g.MaxPool(x, **window._asdict(), outputs=2)
+    # ONNX counts indices over the whole tensor, PyTorch within each channel.
+    return values, flat % dims.prod(x.shape[2:])
 
 
 @translates(*(f"max_pool{n}d{suffix}" for n in "123" for suffix in ("", "_with_indices")))
@@ -28,10 +36,12 @@ def max_pool(
     g: Builder, x: Value, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool, *, op: str
 ) -> Any:
     count = _spatial_rank(op)
-    window = _window(count, kernel, stride, padding, ceil_mode)
-    values, flat = batched(x, count, lambda x: g.MaxPool(x, **window, dilations=per_axis(dilation, count), outputs=2))
-    # ONNX counts indices over the whole tensor, PyTorch within each channel.
-    return (values, flat % dims.prod(x.shape[-count:])) if op.endswith("indices") else values
+    window = _placed(x, window_of(count, kernel, stride, padding, dilation), ceil_mode)
+    for size, pad, step, gap in zip(x.shape[-count:], window.pads, window.strides, window.dilations, strict=False):
+        if isinstance(size, int) and any(start % gap >= size for start in range(-g.fixed(pad), 0, g.fixed(step))):
+            raise Unsupported("A dilated window of this pooling holds only padding.", "Use a larger input.")
+    values, indices = batched(x, count, lambda x: _max_pool(x, window))
+    return (values, indices) if op.endswith("indices") else values
 
 
 @translates("avg_pool1d", "avg_pool2d", "avg_pool3d")
@@ -47,16 +57,95 @@ def avg_pool(
     *,
     op: str,
 ) -> Value:
-    if divisor or ceil_mode:
-        return NotImplemented
     count = _spatial_rank(op)
-    window = _window(count, kernel, stride, padding, ceil_mode)
-    return batched(x, count, lambda x: g.AveragePool(x, **window, count_include_pad=int(count_include_pad)))
+    window = _placed(x, window_of(count, kernel, stride, padding), ceil_mode)
+
+    def average(x: Value) -> Value:
+        if not divisor:
+            return g.AveragePool(x, **window._asdict(), count_include_pad=int(count_include_pad))
+        if x.dtype.is_integer:
+            return window_sums(x, window) / divisor
+        means = g.AveragePool(x, **window.floored(x.shape[2:])._asdict(), count_include_pad=1)
+        return means * (g.fixed(dims.prod(window.kernel_shape)) / divisor)
+
+    return batched(x, count, average)
 
 
-@translates("adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d")
-def adaptive_avg_pool(g: Builder, x: Value, sizes: Sequence[Dim], *, op: str) -> Value:
+def _regular_window(olds: Shape, news: Sizes) -> Window | None:
+    """The plain window that an adaptive pooling amounts to, if its bins are alike and evenly spaced."""
+    kernels, strides = [], []
+    for old, new in zip(olds, news, strict=True):
+        stride = old // new
+        kernel = old - (new - 1) * stride
+        if not (isinstance(stride, int) and isinstance(kernel, int) and stride and kernel - stride <= 1):
+            return None
+        kernels.append(kernel)
+        strides.append(stride)
+    return window_of(len(olds), kernels, strides, 0)
+
+
+def _bins(g: Builder, old: Dim, new: Dim) -> tuple[Value, Value, Value]:
+    """The indices [tap, bin] from each adaptive bin's start on, then the starts and the ends."""
+    scaled = g.arange(new) * old
+    starts, ends = scaled / new, (scaled + (old + new - 1)) / new
+    return starts + g.arange(dims.ceildiv(old - 1, new) + 1).unsqueeze(1), starts, ends
+
+
+@translates(*(f"adaptive_avg_pool{n}d" for n in "123"), "_adaptive_avg_pool2d", "_adaptive_avg_pool3d")
+def adaptive_avg_pool(g: Builder, x: Value, sizes: Sizes, *, op: str) -> Value:
     count = _spatial_rank(op)
-    if all(size == 1 for size in sizes):
-        return batched(x, count, g.GlobalAveragePool)
-    return NotImplemented
+    sizes = per_axis(sizes, count)
+
+    def average(x: Value) -> Value:
+        if 0 in sizes:
+            return g.full((*x.shape[:2], *sizes), 0, x.dtype)
+        if set(sizes) == {1}:
+            return g.GlobalAveragePool(x)
+        if tuple(sizes) != x.shape[2:] and (window := _regular_window(x.shape[2:], sizes)):
+            return g.AveragePool(x, **window._asdict(), count_include_pad=0)
+        x = x.to(x.dtype.wide)
+        for axis, (old, new) in enumerate(zip(x.shape[2:], sizes, strict=True), 2):
+            if new == 1:
+                x = g.ReduceMean(x, axes=[axis], keepdims=1)
+            elif new != old:
+                index, starts, ends = _bins(g, old, new)
+                x = sum_taps(x, axis, index, index < ends) / on_axis((ends - starts).to(x.dtype), x, axis)
+        return x
+
+    return batched(x, count, average)
+
+
+@translates("adaptive_max_pool1d", "adaptive_max_pool2d", "adaptive_max_pool3d")
+def adaptive_max_pool(g: Builder, x: Value, sizes: Sizes, *, op: str) -> Any:
+    count = _spatial_rank(op)
+    sizes = per_axis(sizes, count)
+
+    def taps(old: Dim, new: Dim) -> Value | None:
+        index, _, ends = _bins(g, old, new)
+        return None if new == 1 else g.Min(index, ends - 1)
+
+    def largest(x: Value) -> tuple[Value, Value]:
+        if 0 in sizes:
+            return (g.full((*x.shape[:2], *sizes), 0, x.dtype),) * 2
+        window = _regular_window(x.shape[2:], sizes)
+        return _max_pool(x, window) if window else maxima(x, list(map(taps, x.shape[2:], sizes)))
+
+    return batched(x, count, largest)
+
+
+def _scattered(x: Value, indices: Value, sizes: Sizes, reduction: str | None = None) -> Value:
+    """Put each channel's values at their indices, in a channel of these sizes that is zero elsewhere."""
+    planes, area = x.shape[: -len(sizes)], dims.prod(x.shape[-len(sizes) :])
+    zeros = x.g.full((*planes, dims.prod(sizes)), 0, x.dtype)
+    indices, x = indices.reshape(*planes, area), x.reshape(*planes, area)
+    return x.g.ScatterElements(zeros, indices, x, axis=len(planes), reduction=reduction).reshape(*planes, *sizes)
+
+
+@translates("max_unpool2d", "max_unpool3d")
+def max_unpool(g: Builder, x: Value, indices: Value, sizes: Sizes, *_: Any) -> Value:
+    return _scattered(x, indices, sizes)
+
+
+@translates(*(f"{name}_backward" for n in "23" for name in (f"max_pool{n}d_with_indices", f"adaptive_max_pool{n}d")))
+def max_pool_backward(g: Builder, grad: Value, x: Value, *rest: Any, op: str) -> Value:
+    return _scattered(grad, rest[-1], x.shape[-_spatial_rank(op) :], "add")

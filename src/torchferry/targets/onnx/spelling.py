@@ -90,17 +90,29 @@ def _pool(opset: int, node: Node, ceil_mode: int = 0, dilations: Shape = (), **a
 
 
 def _resize(opset: int, node: Node, **attrs: Any) -> Attributes:
+    if opset >= 18 and not dims.is_static(attrs.get("sizes", ())[:2]):  # Spares the nodes that read the batch size.
+        return attrs | {"axes": tuple(range(2, len(attrs["sizes"]))), "sizes": attrs["sizes"][2:]}
     return {"roi": (), "scales": ()} | attrs if opset in (11, 12) else attrs
+
+
+def _grid_sample(opset: int, node: Node, mode: str, **attrs: Any) -> Attributes:
+    return attrs | {"mode": f"bi{mode}" if opset < 20 and mode != "nearest" else mode}
+
+
+def _roi_align(opset: int, node: Node, **attrs: Any) -> Attributes:
+    return {name: attr for name, attr in attrs.items() if opset >= 16 or name != "coordinate_transformation_mode"}
 
 
 # Operators whose attributes need more than a move between attribute and input.
 _CHANGES: dict[str, Callable[..., Attributes]] = {
     "AveragePool": _pool,
     "Expand": _expand,
+    "GridSample": _grid_sample,
     "MaxPool": _pool,
     "Pad": _pad,
     "Reshape": _reshape,
     "Resize": _resize,
+    "RoiAlign": _roi_align,
     "Slice": _slice,
     "TopK": _top_k,
 }

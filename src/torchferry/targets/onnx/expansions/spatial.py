@@ -1,89 +1,128 @@
-"""Pooling and resampling at old opsets."""
+"""Convolution and pooling at old opsets, and in dtypes that ONNX Runtime lacks."""
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
-from torchferry.errors import Unsupported
 from torchferry.graph import DType, Shape, Value, dims
-from torchferry.graph.shapes.spatial import window_counts
+from torchferry.graph.shapes.spatial import filter_window
+from torchferry.graph.windows import (
+    Window,
+    maxima,
+    on_axis,
+    overlap_add,
+    patches,
+    spread_patches,
+    weigh_patches,
+    window_sums,
+)
 from torchferry.targets.onnx.lowerer import Lowerer, expands
 
-Ints = Sequence[int]
+
+def has_kernel(g: Lowerer, x: Value) -> bool:
+    """Whether the node runs, at worst between casts to float32."""
+    return g.runs(g.node.op, x.dtype.wide)
 
 
-@expands("MaxPool", below=22)
-def max_pool_ceil_mode(
-    g: Lowerer, x: Value, *, pads: Ints, ceil_mode: int = 0, **window: Any
-) -> Sequence[Value] | None:
-    """Rounding up is the same as more padding at the end, which a maximum never picks.
+@expands("Conv")
+def conv(g: Lowerer, x: Value, w: Value, b: Value | None = None, *, group: int, **attrs: Any) -> Value | None:
+    return None if has_kernel(g, x) else weigh_patches(patches(x, filter_window(w, **attrs)), w, b, group)
 
-    Opset 9 lacks `ceil_mode`, and until 22 its shape inference keeps a window that starts in the padding.
-    """
-    if not ceil_mode:
+
+@expands("ConvTranspose")
+def conv_transpose(
+    g: Lowerer, x: Value, w: Value, b: Value | None = None, *, group: int, output_padding: Shape, **attrs: Any
+) -> Value | None:
+    """With dilation, PyTorch allows more output padding than the stride. ONNX Runtime does not."""
+    if has_kernel(g, x) and all(map(operator.lt, output_padding, attrs["strides"])):
         return None
+    wide = x.dtype.wide
+    y = spread_patches(x.to(wide), w.to(wide), b and b.to(wide), group, filter_window(w, **attrs), output_padding)
+    return y.to(x.dtype)
+
+
+@expands("Col2Im")
+def col2im(g: Lowerer, x: Value, *, image_shape: Shape, block_shape: Shape, **attrs: Any) -> Value | None:
+    if has_kernel(g, x):
+        return None
+    window = Window(block_shape, **attrs)
+    blocks = x.to(x.dtype.wide).reshape(*g.node.outputs[0].shape[:2], *block_shape, *window.counts(image_shape))
+    return overlap_add(blocks, window, image_shape).to(x.dtype)
+
+
+@expands("DepthToSpace")
+def depth_to_space(g: Lowerer, x: Value, *, blocksize: int, mode: str) -> Value | None:
+    if g.opset >= 11 and has_kernel(g, x):
+        return None
+    shape = g.node.outputs[0].shape
+    blocks = x.reshape(shape[0] * shape[1], blocksize, blocksize, *x.shape[2:])
+    return blocks.permute(0, 3, 1, 4, 2).reshape(*shape)
+
+
+def _takes_ceil_mode(g: Lowerer, x: Value, window: Window) -> bool:
+    """Opset 9 lacks it, and until 22 shape inference counts a last window that starts in the padding."""
+    if not window.ceil_mode or g.opset >= 22:
+        return True
     count = x.rank - 2
-    reaches = [(k - 1) * d + 1 for k, d in zip(window["kernel_shape"], window["dilations"], strict=True)]
-    ends = [min(pads[count + i] + window["strides"][i] - 1, reaches[i] - 1) for i in range(count)]
-    if g.opset >= 10 and all(ends[i] == pads[count + i] + window["strides"][i] - 1 for i in range(count)):
-        return None
-    if any(end >= kernel for end, kernel in zip(ends, window["kernel_shape"], strict=True)):
-        return None
-    return g.MaxPool(x, pads=[*pads[:count], *ends], **window, outputs=len(g.node.outputs))
+    ends = [pad + stride - 1 for pad, stride in zip(window.pads[count:], window.strides, strict=True)]
+    naive = window._replace(pads=[*window.pads[:count], *ends], ceil_mode=0)
+    return g.opset >= 10 and naive.counts(x.shape[2:]) == window.counts(x.shape[2:])
 
 
 @expands("MaxPool")
-def max_pool_by_gather(
-    g: Lowerer, x: Value, *, kernel_shape: Ints, dilations: Ints, **window: Any
-) -> Sequence[Value] | None:
-    """Dilation at opset 9: gather each window's elements side by side, and pool those."""
-    if g.opset >= 10 or (set(dilations) == {1} and not window.get("ceil_mode")):
-        return None
-    counts = window_counts(x.shape[2:], tuple(kernel_shape), dilations=dilations, **window)
-    taps, places = x, g.arange(x.numel).reshape(*x.shape)
-    for i, (count, kernel, dilation) in enumerate(zip(counts, kernel_shape, dilations, strict=True)):
-        starts = (g.arange(count) * window["strides"][i] - window["pads"][i]).unsqueeze(1)
-        index = starts + g.arange(kernel) * dilation
-        # A tap in the padding repeats the window's first real one, which changes no maximum.
-        first = starts + (g.Max(-starts, 0) + (dilation - 1)) / dilation * dilation
-        index = g.Where((index < 0) | (index >= x.shape[2 + i]), first, index).reshape(count * kernel)
-        taps, places = g.Gather(taps, index, axis=2 + i), g.Gather(places, index, axis=2 + i)
-    plain = {"pads": [0] * 2 * len(counts), "dilations": [1] * len(counts)}
-    values, chosen = g.MaxPool(taps, kernel_shape=kernel_shape, strides=kernel_shape, **plain, outputs=2)
-    return values, g.Gather(places.reshape(places.numel), chosen, axis=0)
+def max_pool(g: Lowerer, x: Value, **attrs: Any) -> Sequence[Value] | None:
+    window, sizes = Window(**attrs), x.shape[2:]
+    dilates = g.opset >= 10 or set(window.dilations) == {1}
+    if x.dtype is not DType.int64 and dilates:
+        if _takes_ceil_mode(g, x, window):
+            return None
+        # A maximum never picks padding, but ONNX Runtime wants less of it than the kernel's size.
+        floored = window.floored(sizes)
+        if all(map(operator.lt, floored.pads[len(sizes) :], window.kernel_shape)):
+            return g.MaxPool(x, **floored._asdict(), outputs=2)
+    # A tap in the padding repeats the window's first real one, which changes no maximum.
+    indices = []
+    for index, size, dilation in zip(window.taps(x), sizes, window.dilations, strict=True):
+        start = index.select(0, 0)
+        first = start + (g.Max(-start, 0) + (dilation - 1)) / dilation * dilation
+        indices.append(g.Where((index < 0) | (index >= size), first, index))
+    planes = g.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(sizes))
+    if x.dtype is DType.int64:
+        values, places = maxima(x, indices)
+        return values, places + planes * dims.prod(sizes)
+    # Lay each window's elements side by side, and pool those.
+    places = g.arange(dims.prod(sizes)).reshape(1, 1, *sizes)
+    for axis, index in enumerate(indices, 2):
+        x, places = (g.Gather(y, index.swap().reshape(index.numel), axis=axis) for y in (x, places))
+    plain = Window(window.kernel_shape, window.kernel_shape, [0] * len(window.pads), [1] * len(sizes))
+    values, chosen = g.MaxPool(x, **plain._asdict(), outputs=2)
+    found = g.Gather(places.reshape(places.numel), chosen - planes * places.numel, axis=0)
+    return values, found + planes * dims.prod(sizes)
 
 
-@expands("Resize", below=11)
-def resize_by_gather(
-    g: Lowerer,
-    x: Value,
-    *,
-    mode: str,
-    coordinate_transformation_mode: str = "",
-    sizes: Shape = (),
-    scales: Sequence[float] = (),
-    **_: Any,
-) -> Value | None:
-    """Until opset 11 there are only scales, and one way to place the samples."""
-    placing, shape = coordinate_transformation_mode, g.node.outputs[0].shape
-    if not placing:
+@expands("AveragePool")
+def average_pool(g: Lowerer, x: Value, *, count_include_pad: int, **attrs: Any) -> Value | None:
+    window, sizes = Window(**attrs), x.shape[2:]
+    if has_kernel(g, x) and _takes_ceil_mode(g, x, window):
         return None
-    if mode == "nearest" and placing == "asymmetric" and scales:
-        return g.emit("Upsample" if g.opset == 9 else "Resize", x, mode=mode, scales=scales)
-    if mode == "cubic":
-        raise Unsupported(f"Opset {g.opset} has no cubic Resize.")
-    for axis, (old, new) in enumerate(zip(x.shape, shape, strict=True)):
-        if old == new:
-            continue
-        corners = int(placing == "align_corners")
-        step = g.tensor(old - corners, DType.float32) / g.tensor(dims.maximum(new - corners, 1), DType.float32)
-        place = g.arange(new).to(DType.float32)
-        place = g.Max((place + 0.5) * step - 0.5, 0) if placing == "half_pixel" else place * step
-        left = g.Min(place.to(DType.int64), old - 1)
-        near = g.Gather(x, left, axis=axis)
-        if mode == "linear":
-            share = (place - left.to(DType.float32)).to(x.dtype).unsqueeze(*range(1, x.rank - axis))
-            near = near * (1 - share) + g.Gather(x, g.Min(left + 1, old - 1), axis=axis) * share
-        x = near
-    return x
+    floored = window.floored(sizes)
+    if has_kernel(g, x) and not (count_include_pad and any(window.pads)):
+        return g.AveragePool(x, **floored._asdict(), count_include_pad=0)
+    # What overhangs the padding never counts.
+    counts = []
+    for i, (index, size) in enumerate(zip(window.taps(x), sizes, strict=True)):
+        before, after = window.pads[i :: len(sizes)] if count_include_pad else (0, 0)
+        counted = ((index > -before - 1) & (index < size + after)).to(DType.int64)
+        counts.append(on_axis(g.ReduceSum(counted, axes=[0], keepdims=0), x, 2 + i))
+    divisors = functools.reduce(operator.mul, counts).to(x.dtype)
+    if not has_kernel(g, x):
+        return window_sums(x, window) / divisors
+    return g.AveragePool(x, **floored._asdict(), count_include_pad=1) * (dims.prod(window.kernel_shape) / divisors)
+
+
+@expands("GlobalAveragePool")
+def global_average_pool(g: Lowerer, x: Value) -> Value | None:
+    return None if has_kernel(g, x) else g.ReduceMean(x, axes=range(2, x.rank), keepdims=1)
