@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from harness import OPSETS, check, operators
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 RANKS = {"nearest": (1, 2, 3), "nearest-exact": (1, 2, 3), "linear": (1,), "bilinear": (2,), "trilinear": (3,)}
@@ -22,7 +22,10 @@ def interpolations(draw, modes):
     if mode.endswith(("linear", "cubic")):
         how |= {"align_corners": draw(st.booleans()), "antialias": rank == 2 and draw(st.booleans())}
     sizes = st.lists(st.integers(1 if "size" in how else 2, 12), min_size=rank, max_size=rank)
-    return how, [(draw(st.integers(1, 2)), 2, *draw(sizes)) for _ in range(draw(st.sampled_from([1, 3])))]
+    shapes = [(draw(st.integers(1, 2)), 2, *draw(sizes)) for _ in range(draw(st.sampled_from([1, 3])))]
+    if how.get("antialias"):  # In a result one pixel wide, PyTorch's kernel gives every row the first one's weights.
+        assume(all(F.interpolate(torch.ones(shape), **how).shape[-1] > 1 for shape in shapes))
+    return how, shapes
 
 
 @settings(max_examples=200)

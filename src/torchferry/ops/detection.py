@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from torchferry.errors import Unsupported
-from torchferry.graph import Builder, DType, Value, dims
-from torchferry.graph.filters import clamped
+from torchferry.graph import Builder, DType, Value
 from torchferry.graph.ir import Type
+from torchferry.graph.regions import pool_regions
 from torchferry.ops.convolution import filter_attributes
 from torchferry.ops.registry import translates
 from torchferry.ops.windows import window_of
@@ -79,26 +79,15 @@ def ps_roi_align(
 
 @translates("torchvision::ps_roi_pool")
 def ps_roi_pool(g: Builder, x: Value, rois: Value, scale: float, height: int, width: int) -> tuple[Value, ...]:
-    channels = x.shape[1] // (height * width)
-    scaled = rois.slice(1, 1) * scale
-    corners = g.Sign(scaled) * g.Floor(g.Abs(scaled) + 0.5)
-
-    def covered(box: Value, axis: int, bins: int) -> Value:
-        """Which pixels each bin covers along the height (1) or the width (0)."""
-        start, size = box.select(0, axis), x.shape[3 - axis]
-        edges = g.arange(bins + 1).to(x.dtype).unsqueeze(1) * (g.Max(box.select(0, axis + 2) - start, 1) / bins)
-        first, end = g.Floor(edges.slice(0, 0, -1)) + start, g.Ceil(edges.slice(0, 1)) + start
-        pixels = g.arange(size).to(x.dtype)
-        return (pixels >= clamped(first, size)) & (pixels < clamped(end, size))
-
-    def pool(k: Value) -> list[Value]:
-        box, image = g.Gather(corners, k, axis=0), g.Gather(rois.select(1, 0).to(DType.int64), k, axis=0)
-        inside = covered(box, 1, height).unsqueeze(1, 3) & covered(box, 0, width).unsqueeze(1)
-        planes = g.Gather(x, image, axis=0).reshape(channels, height, width, *x.shape[2:])
+    def average(image: Value, rows: Value, columns: Value) -> Value:
+        # torchvision never reads the last row and column here.
+        planes = image.reshape(x.shape[1] // (height * width), height, width, *x.shape[2:])
+        inside = (rows.unsqueeze(1, 3) & columns.unsqueeze(1)).slice(2, 0, -1).slice(3, 0, -1)
         area = g.ReduceSum(inside.to(x.dtype), axes=[2, 3], keepdims=0)
-        return [g.ReduceSum(g.Where(inside, planes, 0), axes=[3, 4], keepdims=0) / g.Max(area, 1)]
+        sums = g.ReduceSum(g.Where(inside, planes.slice(3, 0, -1).slice(4, 0, -1), 0), axes=[3, 4], keepdims=0)
+        return sums / g.Max(area, 1)
 
-    return _with_backward_indices(g.loop(rois.shape[0], [], pool)[0])
+    return _with_backward_indices(pool_regions(x, rois, scale, (height, width), 0, average))
 
 
 @translates("torchvision::deform_conv2d")

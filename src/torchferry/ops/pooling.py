@@ -15,8 +15,19 @@ def _spatial_rank(op: str) -> int:
     return int(op[op.index("pool") + 4])
 
 
+def _is_whole(x: Value, window: Window) -> bool:
+    """Whether the kernel has the input's own dynamic size, which no attribute can say."""
+    sizes = x.shape[-len(window.strides) :]
+    return tuple(window.kernel_shape) == sizes and not dims.is_static(sizes) and not any(window.pads)
+
+
 def _placed(x: Value, window: Window, ceil_mode: bool) -> Window:
     """Set `ceil_mode` only where it matters, since not every toolchain has it."""
+    if _is_whole(x, window):
+        return window
+    window = window._replace(
+        kernel_shape=[*map(x.g.fixed, window.kernel_shape)], strides=[*map(x.g.fixed, window.strides)]
+    )
     sizes, rounded_up = x.shape[-len(window.strides) :], window._replace(ceil_mode=1)
     if ceil_mode and rounded_up.counts(sizes) != window.counts(sizes):
         window = rounded_up
@@ -33,14 +44,17 @@ def _max_pool(x: Value, window: Window) -> tuple[Value, Value]:
 
 @translates(*(f"max_pool{n}d{suffix}" for n in "123" for suffix in ("", "_with_indices")))
 def max_pool(
-    g: Builder, x: Value, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool, *, op: str
+    g: Builder, x: Value, kernel: Sizes, stride: Sizes, padding: Ints, dilation: Ints, ceil_mode: bool, *, op: str
 ) -> Any:
     count = _spatial_rank(op)
     window = _placed(x, window_of(count, kernel, stride, padding, dilation), ceil_mode)
-    for size, pad, step, gap in zip(x.shape[-count:], window.pads, window.strides, window.dilations, strict=False):
-        if isinstance(size, int) and any(start % gap >= size for start in range(-g.fixed(pad), 0, g.fixed(step))):
+    for size, pad, gap in zip(x.shape[-count:], window.pads, window.dilations, strict=False):
+        if dims.ge(-pad % gap, size) == 1:
             raise Unsupported("A dilated window of this pooling holds only padding.", "Use a larger input.")
-    values, indices = batched(x, count, lambda x: _max_pool(x, window))
+    if _is_whole(x, window):
+        values, indices = batched(x, count, lambda x: maxima(x, [None] * count))
+    else:
+        values, indices = batched(x, count, lambda x: _max_pool(x, window))
     return (values, indices) if op.endswith("indices") else values
 
 
@@ -48,8 +62,8 @@ def max_pool(
 def avg_pool(
     g: Builder,
     x: Value,
-    kernel: Ints,
-    stride: Ints,
+    kernel: Sizes,
+    stride: Sizes,
     padding: Ints,
     ceil_mode: bool,
     count_include_pad: bool,
@@ -61,6 +75,8 @@ def avg_pool(
     window = _placed(x, window_of(count, kernel, stride, padding), ceil_mode)
 
     def average(x: Value) -> Value:
+        if _is_whole(x, window):
+            return g.ReduceSum(x, axes=range(2, x.rank), keepdims=1) / divisor if divisor else g.GlobalAveragePool(x)
         if not divisor:
             return g.AveragePool(x, **window._asdict(), count_include_pad=int(count_include_pad))
         if x.dtype.is_integer:

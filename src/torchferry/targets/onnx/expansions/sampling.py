@@ -10,6 +10,7 @@ from typing import Any
 
 from torchferry.graph import Dim, DType, Shape, Value, dims
 from torchferry.graph.filters import Stretch, blend, clamped, neighbours
+from torchferry.graph.regions import for_each, pool_regions
 from torchferry.graph.shapes.spatial import filter_window
 from torchferry.graph.windows import weigh_patches, within
 from torchferry.targets.onnx.expansions.spatial import has_kernel
@@ -125,7 +126,11 @@ def roi_align(g: Lowerer, x: Value, rois: Value, images: Value, **attrs: Any) ->
         """Indices and weights [tap, bin, sample], along the height (1) or the width (0)."""
         start, step = (g.Gather(y.select(1, axis), k, axis=0) for y in (low, steps))
         size, bins = x.shape[3 - axis], g.arange(shape[3 - axis]).to(wide).unsqueeze(1)
-        count = samples or g.as_size(g.Max(g.Ceil(step), 1).to(DType.int64), 1)
+        count = samples
+        if not count:
+            symbol = dims.Symbol(low=1)
+            g.AsSize(g.Max(g.Ceil(step), 1).to(DType.int64), symbol=symbol)
+            count = symbol.expr
         position = start + bins * step + (g.arange(count).to(wide) + 0.5) * step / count
         index, weights = neighbours(clamped(position, size), "linear")
         near = (position >= -1) & (position <= size)
@@ -133,11 +138,26 @@ def roi_align(g: Lowerer, x: Value, rois: Value, images: Value, **attrs: Any) ->
         beside = (3, 4) if axis else (1, 2)
         return index.unsqueeze(*beside), weights.unsqueeze(*beside)
 
-    def align(k: Value) -> list[Value]:
+    def align(k: Value) -> Value:
         y = _sample(pixels, g.Gather(images, k, axis=0), x.shape[2:], [taps(k, 1), taps(k, 0)])
-        return [g.ReduceSum(y, axes=[1, 3], keepdims=0).move(2, 0)]
+        return g.ReduceSum(y, axes=[1, 3], keepdims=0).move(2, 0)
 
-    return g.loop(shape[0], [], align)[0].to(x.dtype)
+    return for_each(shape[0], x, align).to(x.dtype)
+
+
+@expands("MaxRoiPool")
+def max_roi_pool(g: Lowerer, x: Value, rois: Value, *, pooled_shape: Shape, spatial_scale: float) -> Value | None:
+    """ONNX Runtime has no kernel from opset 22 on."""
+    if g.opset < 22 and has_kernel(g, x):
+        return None
+
+    def largest(image: Value, rows: Value, columns: Value) -> Value:
+        for mask in (rows.unsqueeze(2), columns.unsqueeze(2)):
+            image = g.ReduceMax(g.Where(mask, image.unsqueeze(1), -math.inf), axes=[2], keepdims=0).swap()
+        high, wide = (g.ReduceMax(mask.to(image.dtype), axes=[1], keepdims=0) > 0 for mask in (rows, columns))
+        return g.Where(high.unsqueeze(1) & wide, image, 0)
+
+    return pool_regions(x.to(x.dtype.wide), rois.to(x.dtype.wide), spatial_scale, pooled_shape, 1, largest).to(x.dtype)
 
 
 @expands("NonMaxSuppression")

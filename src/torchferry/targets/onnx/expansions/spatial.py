@@ -125,4 +125,4 @@ def average_pool(g: Lowerer, x: Value, *, count_include_pad: int, **attrs: Any) 
 
 @expands("GlobalAveragePool")
 def global_average_pool(g: Lowerer, x: Value) -> Value | None:
-    return None if has_kernel(g, x) else g.ReduceMean(x, axes=range(2, x.rank), keepdims=1)
+    return None if has_kernel(g, x) else g.ReduceSum(x, axes=range(2, x.rank), keepdims=1) / dims.prod(x.shape[2:])
