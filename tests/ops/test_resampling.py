@@ -6,7 +6,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 RANKS = {"nearest": (1, 2, 3), "nearest-exact": (1, 2, 3), "linear": (1,), "bilinear": (2,), "trilinear": (3,)}
-RANKS |= {"bicubic": (2,), "area": (1, 2)}
+RANKS |= {"bicubic": (2,), "area": (2, 3)}
 FACTORS = [0.5, 0.57, 0.6, 0.75, 1.0, 1.1, 1.25, 1.5, 1.7, 2.0, 2.1, 2.25, 3.0, 2**0.5, 7 / 3]
 
 

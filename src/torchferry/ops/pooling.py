@@ -18,7 +18,12 @@ def _spatial_rank(op: str) -> int:
 def _is_whole(x: Value, window: Window) -> bool:
     """Whether the kernel has the input's own dynamic size, which no attribute can say."""
     sizes = x.shape[-len(window.strides) :]
-    return tuple(window.kernel_shape) == sizes and not dims.is_static(sizes) and not any(window.pads)
+    return (
+        tuple(window.reaches) == sizes
+        and set(window.dilations) == {1}
+        and not dims.is_static(sizes)
+        and not any(window.pads)
+    )
 
 
 def _placed(x: Value, window: Window, ceil_mode: bool) -> Window:
@@ -36,6 +41,17 @@ def _placed(x: Value, window: Window, ceil_mode: bool) -> Window:
     return window
 
 
+def _skips_input(window: Window, sizes: Shape) -> bool:
+    """Whether some window steps right over an axis of fixed size."""
+    axes = zip(sizes, window.counts(sizes), window.strides, window.pads, window.dilations, strict=False)
+    return any(
+        dims.ge((place * stride - pad) % dilation, size) == 1
+        for size, count, stride, pad, dilation in axes
+        if isinstance(count, int) and dims.lt(size, dilation) == 1
+        for place in range(count)
+    )
+
+
 def _max_pool(x: Value, window: Window) -> tuple[Value, Value]:
     values, flat = x.g.MaxPool(x, **window._asdict(), outputs=2)
     # ONNX counts indices over the whole tensor, PyTorch within each channel.
@@ -48,9 +64,8 @@ def max_pool(
 ) -> Any:
     count = _spatial_rank(op)
     window = _placed(x, window_of(count, kernel, stride, padding, dilation), ceil_mode)
-    for size, pad, gap in zip(x.shape[-count:], window.pads, window.dilations, strict=False):
-        if dims.ge(-pad % gap, size) == 1:
-            raise Unsupported("A dilated window of this pooling holds only padding.", "Use a larger input.")
+    if _skips_input(window, x.shape[-count:]):
+        raise Unsupported("A dilated window of this pooling holds only padding.", "Use a larger input.")
     if _is_whole(x, window):
         values, indices = batched(x, count, lambda x: maxima(x, [None] * count))
     else:
