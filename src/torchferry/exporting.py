@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torchferry import files
-from torchferry.errors import ExportError
-from torchferry.inputs import Call
-from torchferry.model import Model
+from torchferry.capture.programs import borrow
 from torchferry.options import Options, checked_options
 from torchferry.pipeline import Pipeline, exclusively
 from torchferry.result import Export
 
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
 
 def export(
-    model: Callable[..., Any],
+    model: Callable[..., Any] | ExportedProgram,
     args: Any = (),
     f: files.Destination = None,
     *,
@@ -40,8 +41,10 @@ def export(
     """Export a module or a function to ONNX. The result is right for every input that it declares.
 
     Args:
-        model: A module or a function. It is exported as in eval mode, and left as it was.
+        model: A module or a function, also a scripted, traced or compiled one, or an ExportedProgram.
+            It is exported as in eval mode, and left as it was.
         args: Example arguments: a tuple, or one value. They may nest tuples, lists, dicts and dataclasses.
+            An ExportedProgram brings its own, and its dynamic shapes.
         f: A path or a binary file object. With None, nothing is written.
         kwargs: Example keyword arguments.
         input_names: Names for the input tensors, in order.
@@ -66,10 +69,9 @@ def export(
     given = locals()
     options = checked_options({field.name: given[field.name] for field in fields(Options)}, others)
     files.path_of(f)
-    if not callable(model):
-        raise ExportError(f"model must be a module or a function, not {type(model).__name__}.")
-    with exclusively(), Model(model) as borrowed:
-        pipeline = Pipeline(borrowed, Call(model, args, kwargs), options)
+    borrowed, call = borrow(model, args, kwargs)
+    with exclusively(), borrowed:
+        pipeline = Pipeline(borrowed, call, options)
         result = Export(pipeline, *pipeline.save(f, options.opset_version, external_data=external_data, verify=verify))
     if verbose:
         print(result, result.verification or "Not verified.", sep="\n")

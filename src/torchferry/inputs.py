@@ -6,7 +6,8 @@ import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +15,17 @@ from torchferry import trees
 from torchferry.errors import ExportError
 from torchferry.graph import Dim, Shape, dims
 from torchferry.graph.dims import Symbol
+
+
+class RecordedAxis(NamedTuple):
+    """An axis that an ExportedProgram made dynamic. Its size is `scale * root + offset`."""
+
+    root: str  # The same for all axes that are tied together.
+    name: str  # The user's name for the root, where it is known.
+    low: int
+    high: int | None
+    scale: int
+    offset: int
 
 
 class Call:
@@ -38,6 +50,7 @@ class Call:
         found = [(path, leaf) for path, leaf in trees.leaves(self.arguments) if isinstance(leaf, torch.Tensor)]
         self.paths = [path for path, _ in found]
         self.tensors = [tensor.detach() for _, tensor in found]
+        self.recorded_axes: list[dict[int, RecordedAxis]] | None = None  # By tensor, if the model has its own.
 
     def apply(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         """Call the function with other tensors in place of the example's."""
@@ -112,6 +125,8 @@ def declare_axes(call: Call, names: Sequence[str], dynamic_shapes: Any, dynamic_
     if dynamic_shapes is not None:
         by_path = _match_arguments(call, names, dynamic_shapes)
         specs = {name: by_path.get(path) for name, path in zip(names, call.paths, strict=True)}
+    if call.recorded_axes is not None:
+        specs = _recorded_specs(call, names, specs)
     axes = Axes([], {}, set())
     symbols: dict[str, Symbol] = {}
     for name, tensor in zip(names, call.tensors, strict=True):
@@ -122,6 +137,39 @@ def declare_axes(call: Call, names: Sequence[str], dynamic_shapes: Any, dynamic_
             )
         axes.shapes.append(tuple(shape))
     return axes
+
+
+def _recorded_specs(call: Call, names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
+    """A program keeps its dynamic axes. What the user gives can only name them."""
+    recorded = dict(zip(names, call.recorded_axes or (), strict=True))
+    labels: dict[str, str] = {}
+    for name, tensor in zip(names, call.tensors, strict=True):
+        for axis, spec in _by_axis(name, tensor, given.get(name)).items():
+            label = _label(spec)
+            if axis in recorded[name] and label:
+                labels.setdefault(recorded[name][axis].root, label)
+            elif axis not in recorded[name] and (label or _hint(spec) == "DYNAMIC"):
+                raise ExportError(
+                    f"The ExportedProgram holds axis {axis} of {name!r} at {tensor.shape[axis]}. "
+                    "Make it dynamic in torch.export.export, or export the model itself."
+                )
+
+    def spec_of(axis: RecordedAxis, default_name: str) -> Any:
+        root = SimpleNamespace(min=axis.low, max=axis.high)
+        root.__name__ = labels.setdefault(axis.root, axis.name or default_name)
+        return SimpleNamespace(root=root, fn=lambda size: axis.scale * size + axis.offset)
+
+    return {name: {at: spec_of(x, f"{name}_dim{at}") for at, x in axes.items()} for name, axes in recorded.items()}
+
+
+def _hint(spec: Any) -> str:
+    """Which of Dim.AUTO, Dim.DYNAMIC and Dim.STATIC it is, if any."""
+    return getattr(getattr(spec, "type", None), "name", "")
+
+
+def _label(spec: Any) -> str:
+    root = getattr(spec, "root", spec)
+    return root if isinstance(root, str) else getattr(root, "__name__", "")
 
 
 def _match_arguments(call: Call, names: Sequence[str], spec: Any) -> dict[trees.Path, Any]:
@@ -178,11 +226,11 @@ def axis_index(name: str, axis: Any, rank: int) -> int:
 
 def _size(spec: Any, where: str, default_name: str, example: int, axes: Axes, symbols: dict[str, Symbol]) -> Dim:
     """Read one axis's entry: None, an int, a name, or any kind of torch.export.Dim."""
-    hint = getattr(getattr(spec, "type", None), "name", "")
+    hint = _hint(spec)
     if spec is None or hint == "STATIC" or (isinstance(spec, int) and spec == example):
         return example
     root = getattr(spec, "root", spec)
-    name = default_name if hint else root if isinstance(root, str) else getattr(root, "__name__", "")
+    name = default_name if hint else _label(spec)
     if not name:
         raise ExportError(f"{spec!r} is not a name or a Dim for {where}, whose example size is {example}.")
     symbol = symbols.setdefault(name, Symbol(name))

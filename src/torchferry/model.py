@@ -38,15 +38,17 @@ class Model:
         self._modes.close()
 
     def _adopt(self, root: nn.Module, prefix: str) -> list[nn.Module]:
-        modules = {module: path for path, module in root.named_modules(prefix=prefix) if module not in self.paths}
+        named = root.named_modules(prefix=prefix)
+        modules = {module: _as_written(path) for path, module in named if module not in self.paths}
         self.paths |= modules
         for name, tensor in itertools.chain(root.named_parameters(prefix), root.named_buffers(prefix)):
-            self.weight_names.setdefault(id(tensor), name)
+            self.weight_names.setdefault(id(tensor), _as_written(name))
         if any(getattr(module, "training", False) for module in modules):
-            for module in modules:
+            flagged = [module for module in modules if hasattr(module, "training")]  # A frozen script has no flag.
+            for module in flagged:
                 self._modes.callback(setattr, module, "training", module.training)
-            self._modes.callback(root.train, root.training)
-            root.eval()
+            self._modes.callback(_set_mode, root, root.training, [])
+            _set_mode(root, False, flagged)
         return list(modules)
 
     def protect(self, tensor: torch.Tensor) -> None:
@@ -106,6 +108,19 @@ class Model:
             undo.enter_context(nn.modules.module.register_module_forward_pre_hook(before))
             undo.enter_context(nn.modules.module.register_module_forward_hook(after, always_call=True))
             yield
+
+
+def _as_written(path: str) -> str:
+    """Without the level that torch.compile puts around a module."""
+    return ".".join(part for part in path.split(".") if part != "_orig_mod")
+
+
+def _set_mode(root: nn.Module, training: bool, modules: list[nn.Module]) -> None:
+    try:
+        root.train(training)
+    except NotImplementedError:  # An ExportedProgram's module refuses, and stops the walk part of the way.
+        for module in modules:
+            module.training = training
 
 
 def _refill(containers: list[tuple[Any, Any]]) -> None:

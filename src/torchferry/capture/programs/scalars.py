@@ -1,0 +1,189 @@
+"""What graphs do with numbers, lists, dicts and strings, as Python that lets symbolic numbers through."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from typing import Any
+
+import torch
+
+from torchferry.capture.numbers import symbolic_size
+from torchferry.errors import Unsupported
+
+# Operators that turn a tensor into a number. Their C++ kernels would freeze it.
+QUERIES = {
+    "size.int sym_size.int": "{0}.shape[{1}]",
+    "size.default sym_size.default": "list({0}.shape)",
+    "len.Tensor": "{0}.shape[0]",
+    "numel sym_numel": "{0}.numel()",
+    "stride.int sym_stride.int": "{0}.stride({1})",
+    "stride.default sym_stride.default": "list({0}.stride())",
+    "storage_offset sym_storage_offset": "{0}.storage_offset()",
+    "is_contiguous": "{0}.is_contiguous()",
+    "is_contiguous.memory_format sym_is_contiguous": "{0}.is_contiguous(memory_formats[{1}])",
+    "item _local_scalar_dense": "{0}.item()",
+    "is_nonzero": "as_bool({0})",
+    "is_same_size": "equal({0}.shape, {1}.shape)",
+}
+_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "remainder": "%", "pow": "**"}
+_SYMBOLS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "__is__": "is", "__isnot__": "is not"}
+_SYMBOLS |= {"__and__": "&", "__or__": "|", "__xor__": "^", "__lshift__": "<<", "__rshift__": ">>"}
+_MATH = "ceil floor exp expm1 log log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf"
+_METHODS = "append extend insert remove reverse clear copy count pop popitem update setdefault get"
+# TorchScript's own operators. {0} is the first argument, {all} all of them, and {rest} all but the first.
+# Those that are missing here run in its interpreter, which notices a symbolic number and fixes it.
+BUILTINS = {
+    **{name: f"{{0}} {symbol} {{1}}" for name, symbol in _SYMBOLS.items()},
+    **{name: f"math.{name}({{all}})" for name in _MATH.split()},
+    **{name: f"{{0}}.{name}({{rest}})" for name in _METHODS.split()},
+    **{name: f"list({{0}}.{name}())" for name in ("keys", "values", "items")},
+    **{name: f"{name}({{all}})" for name in ("abs", "len", "list", "dict", "round", "sum", "divmod")},
+    "neg": "-{0}",
+    "fabs": "abs({0})",
+    "sqrt": "square_root({0})",
+    "log.int_int log.float_float log.int_float log.float_int": "math.log({0}) / math.log({1})",
+    "eq": "equal({0}, {1})",
+    "ne": "torch.sym_not(equal({0}, {1}))",
+    "eq.enum": "{0}.name == {1}.name",
+    "ne.enum": "{0}.name != {1}.name",
+    "__not__": "torch.sym_not({0})",
+    "min": "extreme(torch.sym_min, {all})",
+    "max": "extreme(torch.sym_max, {all})",
+    "all": "fold_bools(operator.and_, {0}, True)",
+    "any": "fold_bools(operator.or_, {0}, False)",
+    "Bool": "as_bool({0})",
+    "Int IntImplicit": "as_int({0})",
+    "Float FloatImplicit": "as_float({0})",
+    "ScalarImplicit": "{0}.item()",
+    "NumToTensor": "number_tensor({0})",
+    "tensor as_tensor": "new_tensor({all})",
+    "as_tensor.default": "torch.ops.aten.as_tensor({0}, dtype={1}, device={2})",
+    "__range_length": "range_length({all})",
+    "__derive_index": "{1} + {0} * {2}",
+    "__round_to_zero_floordiv": "as_int({0} / {1})",
+    "Size _unwrap_optional unchecked_unwrap_optional wait": "{0}",
+    "add_.t": "operator.iadd({0}, {1})",
+    "mul_.t": "operator.imul({0}, {1})",
+    "__getitem__ select.t TupleIndex": "{0}[{1}]",
+    "slice.t slice.str": "{0}[{1}:{2}:{3}]",
+    "__contains__": "{1} in {0}",
+    "Delete": "operator.delitem({0}, {1})",
+    "sort": "{0}.sort(reverse={1})",
+    "format": "formatted({all})",
+    "str": "str({0})",
+    "EnumName": "{0}.name",
+    "EnumValue": "{0}.value",
+    "data": "{0}.detach()",
+    "numpy_T": "{0}.T",
+    "mT": "{0}.mT",
+    "broadcast_shapes _infer_size": "list(torch.broadcast_shapes({all}))",
+    "__interpolate": "torch.nn.functional.interpolate({all})",
+    "warn Print": "None",
+}
+
+
+def _by_name(table: dict[str, str]) -> dict[str, str]:
+    return {name: form for names, form in table.items() for name in names.split()}
+
+
+_QUERIES, _BUILTINS = _by_name(QUERIES), _by_name(BUILTINS)
+
+
+def python_form(name: str, overload: str, arguments: list[str], *, dispatched: bool) -> str | None:
+    """The expression for an operator such as "aten::add", or None if the operator itself should be called."""
+    namespace, _, name = name.partition("::")
+    for table in ([_QUERIES] if dispatched else [_QUERIES, _BUILTINS]) if namespace in ("aten", "prim") else []:
+        if form := table.get(f"{name}.{overload or 'default'}") or table.get(name):
+            return form.format(*arguments, all=", ".join(arguments), rest=", ".join(arguments[1:]))
+    return None
+
+
+def _number(x: Any) -> Any:
+    return x.item() if isinstance(x, torch.Tensor) else x
+
+
+def as_bool(x: Any) -> Any:
+    x = _number(x)
+    return x if isinstance(x, bool | torch.SymBool) else x != 0
+
+
+def as_int(x: Any) -> Any:
+    x = _number(x)
+    return symbolic_size(x.node.g, x.node.size) if isinstance(x, torch.SymBool) else torch.sym_int(x)
+
+
+def as_float(x: Any) -> Any:
+    x = _number(x)
+    return torch.sym_float(as_int(x) if isinstance(x, torch.SymBool) else x)
+
+
+def square_root(x: Any) -> Any:
+    return torch.sym_sqrt(as_float(x)) if isinstance(x, torch.SymInt | torch.SymFloat) or x >= 0 else math.nan
+
+
+def fold_bools(combine: Any, items: Any, start: bool) -> Any:
+    return functools.reduce(combine, map(as_bool, items), start)
+
+
+def equal(a: Any, b: Any) -> Any:
+    """Python would take the truth of each pair in two lists, and so branch on it."""
+    if isinstance(a, list | tuple) and isinstance(b, list | tuple):
+        return len(a) == len(b) and fold_bools(operator.and_, map(equal, a, b), True)
+    return a == b
+
+
+def extreme(choose: Any, *items: Any) -> Any:
+    items = tuple(items[0]) if len(items) == 1 else items
+    plain = min if choose is torch.sym_min else max
+    return functools.reduce(plain if isinstance(items[0], list | bool) else choose, items)
+
+
+def range_length(start: Any, stop: Any, step: Any) -> Any:
+    span, step = (stop - start, step) if step > 0 else (start - stop, -step)
+    return torch.sym_max((span + step - 1) // step, 0)
+
+
+def number_tensor(x: Any) -> torch.Tensor:
+    """At the number's full width, as TorchScript holds one."""
+    whole = torch.bool if isinstance(x, bool | torch.SymBool) else torch.int64
+    dtype = torch.float64 if isinstance(x, float | torch.SymFloat) else whole
+    return torch.scalar_tensor(x, dtype=torch.complex128 if isinstance(x, complex) else dtype)
+
+
+def new_tensor(data: Any, dtype: int | None, device: Any, requires_grad: bool = False) -> torch.Tensor:
+    def symbolic(x: Any) -> bool:
+        return any(map(symbolic, x)) if isinstance(x, list) else type(x) not in (bool, int, float, complex)
+
+    def built(x: Any) -> torch.Tensor:
+        return torch.stack(list(map(built, x))) if isinstance(x, list) else number_tensor(x)
+
+    if not symbolic(data):
+        return torch.ops.aten.to.prim_Device(
+            torch.tensor(data, dtype=None if dtype is None else dtypes()[dtype]), device
+        )
+    tensor = built(data)
+    natural = torch.get_default_dtype() if tensor.is_floating_point() else tensor.dtype
+    return tensor.to(device, natural if dtype is None else dtypes()[dtype])
+
+
+@functools.cache
+def dtypes() -> dict[int, torch.dtype]:
+    """TorchScript holds a dtype as an int, which any operator's int argument converts to."""
+    known = {x for x in vars(torch).values() if isinstance(x, torch.dtype)}
+    return {torch.ops.aten.Int.Scalar(torch.ops.aten.add.int(x, 0)): x for x in known}
+
+
+def formatted(template: str, *values: Any) -> str:
+    head, *pieces = template.split("{}")
+    return head + "".join(f"{value}{piece}" for value, piece in zip(values, pieces, strict=False))
+
+
+def refuse(what: str) -> None:
+    raise Unsupported(f"TorchScript's {what} cannot be exported.", "Export the Python model, or write it without that.")
+
+
+memory_formats = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
+# What generated code may name.
+NAMES = {name: value for name, value in globals().items() if name.islower() and not name.startswith("_")}

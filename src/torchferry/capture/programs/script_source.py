@@ -1,0 +1,217 @@
+"""A TorchScript graph, written as a Python function."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from torchferry.capture.programs import scalars, torch_private
+from torchferry.capture.programs.script_objects import Record, attribute, constant, has_type
+from torchferry.capture.programs.source import Source, frames_in, users_frame
+from torchferry.errors import Origin
+
+_FOREVER = str(2**63 - 1)  # The trip count of a `while`.
+_METHOD_CALL, _CALL_SITE, _FAST_PATH = "torchferry::method", "torchferry::site", "torchferry::fast_path"
+_INERT_CONTEXTS = ("no_grad", "record_function")
+# Nodes without a schema, in the notation of `scalars.BUILTINS`. {name} is the node's attribute.
+_STRUCTURE = {
+    "prim::ModuleContainerIndex": "vars({0})[str({1} % len(vars({0})['']) if type({1}) is not str else {1})]",
+    "prim::ListConstruct": "[{all}]",
+    "prim::TupleIndex": "{0}[{1}]",
+    "prim::unchecked_cast": "{0}",
+    "prim::tolist": "{0}.tolist()",
+    "prim::Print": "None",
+    "aten::warn": "None",
+    "aten::format": "formatted({all})",
+    "aten::wait": "{0}",
+    "prim::CallMethod": "call_method({name}, {all})",
+    _METHOD_CALL: "call_method({name}, {all})",
+    _FAST_PATH: "torch.backends.mha.get_fastpath_enabled()",
+}
+_PLACEHOLDERS = {"BoolType": "False", "IntType": "0", "FloatType": "0.0"}
+
+
+def python_function(graph: Any, name: str, *, library: bool, calls: dict[str, Any]) -> Callable[..., Any]:
+    """`calls` gives `call_method(name, module, *args)` and `call_python(function, *args)`."""
+    writer = _Writer(_inlined(graph), name, calls)
+    with writer.source.block(f"def forward({', '.join(map(writer.text, writer.graph.inputs()))})"):
+        if writer.body(writer.graph):
+            writer.source.write(f"return {', '.join(map(writer.text, writer.graph.outputs()))}")
+    return writer.source.function(library=library)
+
+
+def _inlined(graph: Any) -> Any:
+    """A copy without calls of functions, which Python cannot reach in a loaded file. Calls of modules stay."""
+    graph = graph.copy()
+    torch_private.inline_forks(graph)
+    for call in [*graph.findAllNodes("prim::CallMethod"), *graph.findAllNodes("prim::CallFunction")]:
+        callee = call.inputsAt(0).type()
+        if torch_private.is_module_type(callee):
+            twin = graph.create(_METHOD_CALL, list(call.inputs())).s_("name", call.s("name"))
+        elif re.fullmatch(r"__torch__\.torch\.backends\.mha\.(\w+\.)?get_fastpath_enabled", callee.annotation_str):
+            twin = graph.create(_FAST_PATH)  # Scripting makes it a constant True.
+        else:
+            twin = graph.create(_CALL_SITE, 0)
+        twin.insertBefore(call).copyMetadata(call)
+        if twin.outputsSize():
+            call.output().replaceAllUsesWith(twin.output().setType(call.output().type()))
+            call.destroy()
+    torch_private.inline_calls(graph)
+    torch_private.inline_forks(graph)
+    return graph
+
+
+class _Writer:
+    def __init__(self, graph: Any, name: str, calls: dict[str, Any]) -> None:
+        self.graph, self.name = graph, name
+        self.source = Source(scalars.NAMES | calls | {"has_type": has_type, "attribute": attribute})
+        self._texts: dict[int, str] = {}
+        self._site: Any = None
+
+    def text(self, value: Any) -> str:
+        return self._texts.get(value.unique()) or f"v{value.unique()}"
+
+    def body(self, block: Any) -> bool:
+        """Write a block's nodes. False if it ends by raising an error."""
+        for node in block.nodes():
+            kind = node.kind()
+            if kind == _CALL_SITE:
+                self._site = node
+                continue
+            self.source.at(functools.partial(_origin, self.graph, node, self._site, self.name))
+            inputs, outputs = list(map(self.text, node.inputs())), list(map(self.text, node.outputs()))
+            if kind == "prim::RaiseException":
+                self.source.write(f"raise RuntimeError({inputs[0]})")
+                return False
+            self._statement(node, kind, inputs, outputs)
+        return True
+
+    def _statement(self, node: Any, kind: str, inputs: list[str], outputs: list[str]) -> None:
+        source = self.source
+        match kind:
+            case "prim::Constant":
+                self._texts[node.output().unique()] = source.literal(constant(node))
+            case "prim::Uninitialized":  # What a path leaves in a variable that only other paths read.
+                self._texts[node.output().unique()] = _PLACEHOLDERS.get(node.output().type().kind(), "None")
+            case "prim::If":
+                self._branch(node, inputs[0], outputs)
+            case "prim::Loop":
+                self._loop(node, *inputs)
+            case "prim::SetAttr":
+                source.write(f"vars({inputs[0]})[{source.literal(node.s('name'))}] = {inputs[1]}")
+            case "aten::_set_item":
+                source.write("{}[{}] = {}".format(*inputs))
+                self._texts |= {value.unique(): inputs[0] for value in node.outputs()}
+            case "aten::append":
+                source.write("{}.append({})".format(*inputs))
+                self._texts |= {value.unique(): inputs[0] for value in node.outputs()}
+            case "prim::ListUnpack" | "prim::TupleUnpack":
+                source.write(f"[{', '.join(outputs)}] = {inputs[0]}")
+            case _:
+                used = any(value.uses() for value in node.outputs())
+                source.write(f"{', '.join(outputs)} = " * used + self._expression(node, kind, inputs))
+
+    def _assign(self, targets: Iterable[str], values: Iterable[str]) -> None:
+        if pairs := [pair for pair in zip(targets, values, strict=True) if pair[0] != pair[1]]:
+            self.source.write(" = ".join(map(", ".join, zip(*pairs, strict=True))))
+
+    def _branch(self, node: Any, test: str, outputs: list[str]) -> None:
+        for head, block in zip((f"if {test}", "else"), node.blocks(), strict=True):
+            with self.source.block(head):
+                if self.body(block):
+                    self._assign(outputs, map(self.text, block.outputs()))
+
+    def _loop(self, node: Any, trips: str, first_test: str, *initial: str) -> None:
+        source, block = self.source, next(node.blocks())
+        counter, *carried = block.inputs()
+        next_test, *results = block.outputs()
+        count, going, state = self.text(counter), f"going{counter.unique()}", list(map(self.text, carried))
+        self._assign(state, initial)
+        counted = trips != _FOREVER
+        tested = not counted or (first_test, next_test.toIValue()) != ("True", True)
+        if tested:
+            source.write(f"{going} = {first_test}")
+        if not counted and counter.uses():
+            source.write(f"{count} = 0")
+        with source.block(f"for {count} in range({trips})" if counted else f"while {going}"):
+            if counted and tested:
+                with source.block(f"if not {going}"):
+                    source.write("break")
+            if self.body(block):
+                self._assign([*state, *[going] * tested], map(self.text, [*results, *[next_test] * tested]))
+                if not counted and counter.uses():
+                    source.write(f"{count} = {count} + 1")
+        self._texts |= {value.unique(): name for value, name in zip(node.outputs(), state, strict=True)}
+
+    def _expression(self, node: Any, kind: str, inputs: list[str]) -> str:
+        literal, listed = self.source.literal, ", ".join(inputs)
+        if kind in _STRUCTURE:
+            name = literal(node.s("name")) if node.hasAttribute("name") else ""
+            return _STRUCTURE[kind].format(*inputs, all=listed, name=name)
+        match kind:
+            case "prim::TupleConstruct":
+                if fields := _field_names(node.output().type()):
+                    return f"{literal(collections.namedtuple('Fields', fields, rename=True))}({listed})"
+                return f"({listed},)" if inputs else "()"
+            case "prim::GetAttr":
+                return f"attribute({inputs[0]}, {literal(node.s('name'))}, {literal(node.output().type())})"
+            case "prim::TupleSlice":
+                return f"{inputs[0]}[{node.i('beg')}:{node.i('end')}]"
+            case "prim::DictConstruct":
+                return "{" + ", ".join(map("{}: {}".format, inputs[::2], inputs[1::2])) + "}"
+            case "prim::ConstantChunk":
+                return f"{inputs[0]}.chunk({node.i('chunks')}, {node.i('dim')})"
+            case "prim::CreateObject":
+                return f"{literal(Record)}({literal(node.output().type().annotation_str)})"
+            case "prim::isinstance":
+                return " or ".join(f"has_type({inputs[0]}, {literal(option)})" for option in node.tys("types"))
+            case "prim::Enter" | "prim::Exit":
+                context = node.input().type().annotation_str.rpartition(".")[2]
+                return "None" if context in _INERT_CONTEXTS else f"refuse({literal(f'`with {context}`')})"
+            case "prim::PythonOp":
+                supplies = {"d": iter(inputs), "c": map(literal, node.scalar_args())}
+                arguments = (next(supplies[way]) for way in node.cconv())
+                return f"call_python({literal(node.pyobj())}, {', '.join(arguments)})"
+        return self._operator(node, kind, inputs)
+
+    def _operator(self, node: Any, kind: str, inputs: list[str]) -> str:
+        literal, schema = self.source.literal, torch_private.schema_of(node)
+        if schema is None:
+            return f"refuse({literal(kind)})"
+        overload = schema.overload_name
+        dispatched = torch_private.is_dispatched(f"{kind}.{overload}".rstrip("."))
+        if form := scalars.python_form(kind, overload, inputs, dispatched=dispatched):
+            is_float = node.outputsSize() == 1 and node.output().type().kind() == "FloatType"
+            return f"as_float({form})" if is_float and not form.startswith("as_float") else form
+        if not dispatched and any(a.is_write and a.type.kind() != "TensorType" for a in schema.arguments):
+            return f"refuse({literal(kind)})"  # The interpreter would change only its own copy of the list.
+        namespace, name = kind.split("::")
+        function = getattr(getattr(getattr(torch.ops, namespace), name), overload or "default")
+        keywords = {place: a.name for place, a in enumerate(schema.arguments) if a.kwarg_only}
+        arguments = [x for place, x in enumerate(inputs) if place not in keywords]
+        if keywords:
+            arguments.append("**{" + ", ".join(f"{literal(key)}: {inputs[at]}" for at, key in keywords.items()) + "}")
+        return f"{literal(function)}({', '.join(arguments)})"
+
+
+def _field_names(kind: Any) -> list[str]:
+    """A named tuple's, which show only in its type's text: `NamedTuple(a : Tensor, b : int[])`."""
+    text, brackets = kind.str(), 1
+    if not text.startswith("NamedTuple("):
+        return []
+    inside = text[len("NamedTuple(") : -1]
+    while brackets:
+        inside, brackets = re.subn(r"\([^()]*\)", "", inside)
+    return re.findall(r"(\w+) : ", inside)
+
+
+def _origin(graph: Any, node: Any, site: Any, function: str) -> Origin:
+    """A node's own line or, if that is PyTorch's, the line that called it. The graph keeps the nodes alive."""
+    frames = [frame for x in (node, site) if x is not None for frame in frames_in(x.sourceRange())]
+    frame = users_frame(frames)
+    return frame._replace(function=frame.function or function)
