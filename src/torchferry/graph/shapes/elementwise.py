@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchferry.graph.dims import broadcast_shapes
+from torchferry.graph.dims import Dim, broadcast_shapes
 from torchferry.graph.dtypes import DType
 from torchferry.graph.ir import Type, Value
 from torchferry.graph.shapes.registry import shape_rule
@@ -57,3 +57,8 @@ def cast(x: Value, *, to: DType) -> Type | Value:
 @shape_rule("RandomNormalLike", "RandomUniformLike")
 def random_like(x: Value, **_: Any) -> Type:
     return Type(x.dtype, x.shape)
+
+
+@shape_rule("Multinomial")
+def multinomial(logits: Value, *, sample_size: Dim, dtype: DType) -> Type:
+    return Type(dtype, (logits.shape[0], sample_size))

@@ -1,16 +1,27 @@
-"""Elementwise operators at old opsets, and in dtypes that ONNX Runtime lacks."""
+"""Elementwise operators at old opsets, and on integers where ONNX Runtime lacks them."""
 
 from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from torchferry.graph import DType, Value
+from torchferry.graph.elementary import epsilon, largest, unit_sign, wide
 from torchferry.targets.onnx.lowerer import Lowerer, expands
+
+
+def _neither(outcome: Value, *operands: Value) -> Value:
+    """Where `outcome` is false and no operand is NaN."""
+    for x in operands:
+        if x.dtype.is_float and (nan := x.g.IsNaN(x)).scalar is not False:
+            outcome |= nan
+    return ~outcome
 
 
 @expands("GreaterOrEqual", below=12)
 def greater_or_equal(g: Lowerer, a: Value, b: Value) -> Value:
-    return (a > b) | g.Equal(a, b) if a.dtype.is_float else ~(a < b)
+    return (a > b) | g.Equal(a, b) if a.dtype.is_float and g.opset >= 11 else _neither(a < b, a, b)
 
 
 @expands("LessOrEqual", below=12)
@@ -20,11 +31,18 @@ def less_or_equal(g: Lowerer, a: Value, b: Value) -> Value:
 
 @expands("Equal", below=11)
 def equal_floats(g: Lowerer, a: Value, b: Value) -> Value | None:
-    return ~((a < b) | (a > b) | g.IsNaN(a) | g.IsNaN(b)) if a.dtype.is_float else None
+    return _neither((a < b) | (a > b), a, b) if a.dtype.is_float or a.dtype is DType.uint64 else None
+
+
+@expands("IsInf", below=10)
+def is_infinite(g: Lowerer, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    return (g.Abs(x) if detect_negative and detect_positive else x if detect_positive else -x) > largest(x.dtype)
 
 
 @expands("Max", "Min")
 def integer_extreme(g: Lowerer, a: Value, b: Value) -> Value | None:
+    if a.dtype is DType.bool:
+        return a | b if g.node.op == "Max" else a & b
     if a.dtype.is_float or g.runs(g.node.op, a.dtype):
         return None
     return g.Where(a > b if g.node.op == "Max" else a < b, a, b)
@@ -38,32 +56,72 @@ def integer_relu(g: Lowerer, x: Value) -> Value | None:
 @expands("Clip")
 def clip(g: Lowerer, x: Value, *, min: float | None = None, max: float | None = None) -> Value | None:
     # A bound that is left out is the largest finite number, which would clip infinity.
-    if g.runs("Clip", x.dtype) and not (x.dtype.is_float and None in (min, max)):
+    open_ended = x.dtype.is_float and None in (min, max)
+    # ONNX Runtime fuses a Relu into the Clip after it, and then fails to load unless it is in float32 or float16.
+    fused = x.node.op == "Relu" and x.dtype.wide is not DType.float32
+    if g.runs("Clip", x.dtype.wide) and not open_ended and not fused:
         return None
     x = x if min is None else g.Max(x, min)
     return x if max is None else g.Min(x, max)
 
 
 @expands("Where")
-def where_of_bools(g: Lowerer, condition: Value, a: Value, b: Value) -> Value | None:
+def where_without_kernel(g: Lowerer, condition: Value, a: Value, b: Value) -> Value | None:
+    if a.dtype is DType.uint64:
+        return g.Where(condition, a.to(DType.int64), b.to(DType.int64)).to(a.dtype)
     return (condition & a) | (~condition & b) if a.dtype is DType.bool else None
 
 
-@expands("Mod", below=10)
-def integer_mod(g: Lowerer, a: Value, b: Value, *, fmod: int = 0) -> Value | None:
-    if a.dtype.is_float:
+@expands("Div")
+def integer_reciprocal(g: Lowerer, a: Value, b: Value) -> Value | None:
+    """ONNX Runtime turns (1 / b) * c into c / b, even for integers."""
+    if a.dtype.is_float or a.scalar != 1:
         return None
-    rest = a - a / b * b
-    return rest if fmod else g.Where(~g.Equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    return g.Where(g.Equal(g.Abs(b), a), b, 0)
 
 
-@expands("HardSwish", below=14)
-def hard_swish(g: Lowerer, x: Value) -> Value:
-    return x * g.HardSigmoid(x, alpha=1 / 6, beta=0.5)
+@expands("Round", below=11)
+def round_to_even(g: Lowerer, x: Value) -> Value:
+    size = g.Abs(wide(x))
+    whole = g.Floor(size)
+    odd = whole - g.Floor(whole * 0.5) * 2
+    up = size - whole + odd * (epsilon(size.dtype) / 2) > 0.5
+    return (whole + up.to(size.dtype)).to(x.dtype) * unit_sign(x)
 
 
-@expands("Gelu", below=20)
-def gelu(g: Lowerer, x: Value, *, approximate: str = "none") -> Value:
-    if approximate == "tanh":
-        return x * 0.5 * (g.Tanh((x + g.Pow(x, 3) * 0.044715) * math.sqrt(2 / math.pi)) + 1)
-    return x * (g.Erf(x / math.sqrt(2)) + 1) * 0.5
+@expands("Mod", below=10)
+def mod(g: Lowerer, a: Value, b: Value, *, fmod: int = 0) -> Value | None:
+    if not a.dtype.is_float:
+        rest = a - a / b * b
+        return rest if fmod else g.Where(~g.Equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+    if a.dtype is DType.float64:
+        return None
+    # Long division, 28 bits of the quotient at a time: float64 holds their product with the divisor exactly.
+    rest, divisor = g.Abs(a).to(DType.float64), g.Abs(b).to(DType.float64)
+    most = largest(a.dtype) / (divisor.scalar or 2.0**-149)
+    for shift in reversed(range(0, int(math.log2(most)) + 1 if most > 1 else 1, 28)):
+        part = divisor * 2.0**shift
+        rest -= g.Floor(rest / part) * part
+    return g.Where(g.Abs(a) < g.Abs(b), g.Abs(a), rest.to(a.dtype)) * unit_sign(a)
+
+
+@expands("BitwiseNot", below=18)
+def bitwise_not(g: Lowerer, x: Value) -> Value:
+    return -1 - x
+
+
+@expands("BitwiseAnd", "BitwiseOr", "BitwiseXor", below=18)
+def bit_by_bit(g: Lowerer, a: Value, b: Value) -> Value:
+    logic = g.node.op.removeprefix("Bitwise")
+    for x, mask in ((a, b), (b, a)):
+        if logic == "And" and 0 <= (mask.scalar or -1) < x.dtype.highest and mask.scalar & (mask.scalar + 1) == 0:
+            return x % (mask + 1)
+    powers = g.tensor(1 << np.arange(8 * a.dtype.numpy.itemsize), DType.uint64)
+
+    def bits(x: Value) -> Value:
+        shifted = x.to(DType.uint64).unsqueeze(-1) / powers
+        return (shifted - shifted / 2 * 2).to(DType.bool)
+
+    # ONNX Runtime's ReduceSum is not exact for large integers; its MatMul is.
+    combined = g.emit(logic, bits(a), bits(b)).to(DType.int64)
+    return (combined @ powers.to(DType.int64).unsqueeze(1)).squeeze(-1).to(a.dtype)

@@ -1,0 +1,181 @@
+"""Loss functions. The 16-bit floats are computed in float32."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from torchferry.graph import Builder, Dim, DType, Value
+from torchferry.graph.elementary import log1p, logaddexp, total, wide
+from torchferry.ops.elementwise import xlogy
+from torchferry.ops.registry import Promoted, translates
+
+_NONE, _MEAN = 0, 1
+
+
+def _reduced(losses: Value, reduction: int, count: Value | None = None) -> Value:
+    if reduction == _NONE:
+        return losses
+    return total(losses) / (count or losses.numel) if reduction == _MEAN else total(losses)
+
+
+def _weighted(losses: Value, weight: Value | None) -> Value:
+    return losses * weight.to(losses.dtype) if weight else losses
+
+
+@translates("mse_loss", "l1_loss")
+def distance_loss(g: Builder, x: Promoted, target: Promoted, reduction: int, *, op: str) -> Value:
+    gap = wide(x) - wide(target)
+    return _reduced(gap * gap if op == "mse_loss" else g.Abs(gap), reduction)
+
+
+@translates("smooth_l1_loss", "huber_loss")
+def smooth_loss(g: Builder, x: Promoted, target: Promoted, reduction: int, knee: float, *, op: str) -> Value:
+    gap = g.Abs(wide(x) - wide(target))
+    losses = g.Where(gap < knee, gap * gap * 0.5 / knee, gap - knee / 2)
+    return _reduced(losses * knee if op == "huber_loss" else losses, reduction)
+
+
+@translates("soft_margin_loss")
+def soft_margin_loss(g: Builder, x: Promoted, target: Promoted, reduction: int) -> Value:
+    return _reduced(g.Softplus(-wide(x) * wide(target)), reduction)
+
+
+@translates("kl_div")
+def kl_div(g: Builder, x: Promoted, target: Promoted, reduction: int, *, log_target: bool = False) -> Value:
+    x, target = wide(x), wide(target)
+    return _reduced(g.Exp(target) * (target - x) if log_target else xlogy(target, target) - target * x, reduction)
+
+
+@translates("binary_cross_entropy")
+def binary_cross_entropy(g: Builder, p: Promoted, target: Promoted, weight: Value | None, reduction: int) -> Value:
+    p, target = wide(p), wide(target)
+    losses = (target - 1) * g.Max(log1p(-p), -100) - target * g.Max(g.Log(p), -100)
+    return _reduced(_weighted(losses, weight), reduction)
+
+
+@translates("binary_cross_entropy_with_logits")
+def binary_cross_entropy_with_logits(
+    g: Builder, x: Promoted, target: Promoted, weight: Value | None, positive: Promoted | None, reduction: int
+) -> Value:
+    x, target = wide(x), wide(target)
+    surprise = _weighted(g.Softplus(-x), positive and (wide(positive) - 1) * target + 1)
+    return _reduced(_weighted((1 - target) * x + surprise, weight), reduction)
+
+
+def _picked(x: Value, classes: Value, axis: int) -> Value:
+    """The score of each class in `classes`, which lacks the axis of classes."""
+    return x.g.GatherElements(x, classes.unsqueeze(axis), axis=axis).squeeze(axis)
+
+
+def _per_class(x: Value, weight: Value | None) -> Value:
+    return _weighted(x, weight and weight.reshape(weight.numel, *[1] * (x.rank - 2)))
+
+
+@translates("nll_loss", "nll_loss2d", "nll_loss_nd")
+def nll_loss(
+    g: Builder, x: Value, target: Value, weight: Value | None, reduction: int, ignored: Dim, smoothing: float = 0
+) -> Value:
+    x, axis = wide(x), min(x.rank - 1, 1)
+    target = target.to(DType.int64) if axis else target.to(DType.int64).reshape()
+    skipped = g.Equal(target, ignored)
+    classes = g.Where(skipped, 0, target)
+    weights = weight and g.Gather(weight.to(x.dtype), classes, axis=0)
+    scores = _weighted(_picked(x, classes, axis), weights)
+    if smoothing:
+        scores = scores * (1 - smoothing) + total(_per_class(x, weight), axis) * smoothing / x.shape[axis]
+    return _reduced(g.Where(skipped, 0, -scores), reduction, total(_weighted((~skipped).to(x.dtype), weights)))
+
+
+@translates("cross_entropy_loss")
+def cross_entropy(
+    g: Builder, x: Value, target: Value, weight: Value | None, reduction: int, ignored: Dim, smoothing: float
+) -> Value:
+    axis = min(x.rank - 1, 1)
+    x = g.LogSoftmax(wide(x), axis=axis)
+    if not target.dtype.is_float:
+        return nll_loss(g, x, target, weight, reduction, ignored, smoothing)
+    target = target.to(x.dtype)
+    if smoothing:
+        target = target * (1 - smoothing) + g.tensor(smoothing, x.dtype) / x.shape[axis]
+    return _reduced(-total(_per_class(x * target, weight), axis), reduction)
+
+
+def _rows(x: Value) -> Value:
+    return x.reshape(*(1, 1, *x.shape)[-2:])
+
+
+@translates("multi_margin_loss")
+def multi_margin_loss(
+    g: Builder, x: Value, target: Value, p: int, margin: Any, weight: Value | None, reduction: int
+) -> Value:
+    scores, classes = _rows(wide(x)), target.reshape(target.numel, 1)
+    shortfall = g.Relu(g.tensor(margin, scores.dtype) - g.GatherElements(scores, classes, axis=1) + scores)
+    shortfall = _weighted(shortfall * shortfall if p == 2 else shortfall, weight and g.Gather(weight, classes, axis=0))
+    losses = total(g.Where(g.Equal(classes, g.arange(scores.shape[1])), 0, shortfall), 1) / scores.shape[1]
+    return _reduced(losses.reshape(*target.shape), reduction)
+
+
+@translates("multilabel_margin_loss")
+def multilabel_margin_loss(g: Builder, x: Value, target: Value, reduction: int) -> Value:
+    scores, labels = _rows(wide(x)), _rows(target)
+    places = g.arange(scores.shape[1])
+    listed = places < g.ReduceMin(g.Where(labels < 0, places, scores.shape[1]), axes=[1], keepdims=1)
+    is_label = total((g.Equal(labels.unsqueeze(2), places) & listed.unsqueeze(2)).to(scores.dtype), 1) > 0
+    shortfall = g.Relu(1 - g.GatherElements(scores, g.Max(labels, 0), axis=1).unsqueeze(2) + scores.unsqueeze(1))
+    losses = total(g.Where(listed.unsqueeze(2) & ~is_label.unsqueeze(1), shortfall, 0), 1, 2) / scores.shape[1]
+    return _reduced(losses.reshape(*x.shape[:-1]), reduction)
+
+
+def _ctc_labels(targets: Value, lengths: Value, blank: int) -> Value:
+    """Each row's labels with a blank before, between and after them, padded with blanks."""
+    g, batch = targets.g, lengths.shape[0]
+    if targets.rank == 2:
+        longest, starts = targets.shape[1], g.arange(batch) * targets.shape[1]
+    else:
+        longest = g.as_size(g.ReduceMax(lengths, axes=[0], keepdims=0), 0)
+        starts = g.CumSum(lengths, axis=0) - lengths
+    states = g.arange(2 * longest + 1)
+    is_label = (states % 2 > 0) & (states / 2 < lengths.unsqueeze(1))
+    flat = g.Concat(g.tensor([blank]), targets.to(DType.int64).reshape(targets.numel), axis=0)
+    return g.Gather(flat, g.Where(is_label, starts.unsqueeze(1) + states / 2 + 1, 0), axis=0)
+
+
+@translates("ctc_loss")
+def ctc_loss(
+    g: Builder,
+    x: Value,
+    targets: Value,
+    steps: Value | Sequence[Dim],
+    lengths: Value | Sequence[Dim],
+    blank: int,
+    reduction: int,
+    zero_infinity: bool,
+) -> Value:
+    """The forward algorithm: `alpha` is the log probability of reaching each label or blank."""
+    scores = wide(x if x.rank == 3 else x.unsqueeze(1))
+    batch = scores.shape[1]
+    ends, counts = (g.tensor(sizes, DType.int64).reshape(batch) for sizes in (steps, lengths))
+    labels = _ctc_labels(targets, counts, blank)
+    states = g.arange(labels.shape[1])
+
+    def earlier(rows: Value, distance: int) -> Value:
+        return g.Gather(rows, g.Max(states - distance, 0), axis=1)
+
+    may_skip = (states > 1) & ~g.Equal(labels, earlier(labels, 2))
+
+    def step(time: Value, alpha: Value) -> list[Value]:
+        moved = logaddexp(
+            g.Where(states > 0, earlier(alpha, 1), -math.inf), g.Where(may_skip, earlier(alpha, 2), -math.inf)
+        )
+        following = logaddexp(alpha, moved) + g.GatherElements(g.Gather(scores, time, axis=0), labels, axis=1)
+        return [g.Where(time < ends.unsqueeze(1), following, alpha)]
+
+    start = g.Where(states > 0, -math.inf, g.tensor(0, scores.dtype)).expand(*labels.shape)
+    (alpha,) = g.loop(scores.shape[0], [start], step)
+    last_label = g.Where(counts > 0, _picked(alpha, g.Max(counts * 2 - 1, 0), 1), -math.inf)
+    losses = -logaddexp(_picked(alpha, counts * 2, 1), last_label)
+    losses = g.Where(g.Equal(losses, math.inf), 0, losses) if zero_infinity else losses
+    losses = losses / g.Max(counts, 1).to(losses.dtype) if reduction == _MEAN else losses
+    return _reduced(losses.reshape(*x.shape[1:-1]), reduction)
