@@ -78,6 +78,13 @@ def merge_last(x: Value, axes: Sequence[int]) -> Value:
     return x.permute(*others, *axes).reshape(*(x.shape[i] for i in others), dims.prod(x.shape[i] for i in axes))
 
 
+def neighbours(x: Value, axis: int, count: Dim | None = None) -> tuple[Value, Value]:
+    """All elements but the last, and all but the first. `count` is their number, if there is a simpler form for it."""
+    count = dims.maximum(x.shape[axis] - 1, 0) if count is None else count
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    return x.g.shaped(x.slice(axis, 0, -1), shape), x.g.shaped(x.slice(axis, 1), shape)
+
+
 def prepend(x: Value, fill: float, axis: int) -> Value:
     """Put one more element at the start of an axis."""
     return x.g.Concat(x.g.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), fill, x.dtype), x, axis=axis)

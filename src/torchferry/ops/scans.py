@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from torchferry.graph import Builder, DType, Value
-from torchferry.graph.scans import Values, bisect, positions, prepend, scan
+from torchferry.graph.scans import Values, bisect, neighbours, positions, prepend, scan
 from torchferry.ops.reductions import reduce, widen
 from torchferry.ops.registry import Axis, Promoted, translates
 
@@ -73,8 +73,8 @@ def segment_reduce(
 
     segments = bisect(offsets, g.arange(x.shape[axis]).expand(*x.shape[: axis + 1]), lambda start, at: start <= at)
     running, _ = scan(combine, x, spread(segments).expand(*x.shape), axis=axis)
-    ends = spread(offsets.slice(axis, 1))
-    counts = ends - spread(offsets.slice(axis, 0, -1))
+    starts, ends = map(spread, neighbours(offsets, axis))
+    counts = ends - starts
     ends = (ends * (counts > 0).to(DType.int64)).expand(*ends.shape[: axis + 1], *x.shape[axis + 1 :])
     totals = g.GatherElements(prepend(running, neutral, axis), ends, axis=axis)
     if initial is not None:

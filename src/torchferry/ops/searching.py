@@ -87,7 +87,7 @@ def unique(g: Builder, x: Value, ordered: bool, with_inverse: bool, with_counts:
 
 @translates("unique_consecutive")
 def unique_consecutive(g: Builder, x: Value, with_inverse: bool, with_counts: bool, axis: Axis | None) -> Values:
-    if axis is None or x.rank < 2:
+    if axis is None or not x.rank:
         return _unique_elements(x, with_inverse, with_counts, consecutive=True)
     return unique_slices(g, x, axis, op="unique_dim_consecutive")
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+from torchferry.errors import Unsupported
 from torchferry.graph import Builder, Dim, DType, Value, dims
-from torchferry.graph.scans import Values, positions, prepend, scan
+from torchferry.graph.scans import Values, neighbours, positions, prepend, scan
 from torchferry.ops.reductions import count_true
 from torchferry.ops.registry import Axis, translates
 
@@ -52,7 +53,7 @@ def median(g: Builder, x: Value, axis: Axis, keepdim: bool, *, op: str) -> Value
     if op == "median":  # The first NaN, if there is one, follows the numbers.
         place = g.Where(numbers < size, numbers, middle)
     else:
-        place = g.Where(numbers > 0, (numbers - 1) / 2, middle)
+        place = (numbers - 1) / 2  # Division truncates, so with no numbers this is 0.
     return _read(sort(g, x, axis), place, axis, keepdim)
 
 
@@ -68,8 +69,11 @@ def whole_median(g: Builder, x: Value, *, op: str) -> Value:
 def run_starts(x: Value, axis: int) -> Value:
     """Where an element differs from the one before it. Each NaN differs."""
     g, size = x.g, x.shape[axis]
-    changes = ~g.Equal(x.slice(axis, 1), x.slice(axis, 0, -1))
+    changes = ~g.Equal(*neighbours(x, axis))
     return g.shaped(prepend(changes, True, axis).slice(axis, 0, size), x.shape)
+
+
+_STABLE_UP_TO = 16  # On this few elements, the sort inside PyTorch's mode keeps equal ones in order.
 
 
 @translates("mode")
@@ -80,7 +84,12 @@ def mode(g: Builder, x: Value, axis: Axis, keepdim: bool) -> Values:
         return ordered
     places = positions(x, axis)
     (starts,) = scan(lambda a, b: [g.Max(a, b)], g.Where(run_starts(ordered[0], axis), places, 0), axis=axis)
-    return _read(ordered, g.ArgMax(places - starts, axis=axis, keepdims=1), axis, keepdim)
+    values, index = _read(ordered, g.ArgMax(places - starts, axis=axis, keepdims=1), axis, keepdim)
+    if not dims.nonnegative(_STABLE_UP_TO - x.shape[axis]):
+        cause = f"With over {_STABLE_UP_TO} elements, PyTorch gives the index of any one of the mode's copies."
+        remedy = "Use only the values, and find an index with (x == values).int().argmax()."
+        (index,) = g.missing(Unsupported(cause, remedy), [index], [index])
+    return values, index
 
 
 _ROUNDING = {"lower": "Floor", "higher": "Ceil", "nearest": "Round"}

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
-from torchferry.graph.scans import Values
+from torchferry.graph.scans import Values, neighbours
 from torchferry.ops.reductions import mean, reduce, vector_norm, widen
 from torchferry.ops.registry import Axis, Ints, Promoted, translates
 
@@ -98,8 +98,8 @@ def corrcoef(g: Builder, x: Promoted) -> Value:
     return _scalar_if_single(g.Min(g.Max(covariance / deviation.unsqueeze(1) / deviation, -1), 1))
 
 
-def _steps(x: Value, axis: int) -> Value:
-    later, earlier = x.slice(axis, 1), x.slice(axis, 0, -1)
+def _steps(x: Value, axis: int, count: Dim | None = None) -> Value:
+    earlier, later = neighbours(x, axis, count)
     return later ^ earlier if x.dtype is DType.bool else later - earlier
 
 
@@ -109,8 +109,9 @@ def diff(
 ) -> Value:
     if n:
         x = g.Concat(*(part.to(result) for part in (before, x, after) if part), axis=axis)
-    for _ in range(n):
-        x = _steps(x, axis)
+    size = x.shape[axis]
+    for order in range(1, n + 1):
+        x = _steps(x, axis, dims.maximum(size - order, 0))
     return x
 
 
@@ -120,7 +121,7 @@ def trapezoid(g: Builder, y: Promoted, x: Promoted | None = None, *, dx: Any = 1
     if x:
         x = x.unsqueeze(*(range(1, y.rank - axis) if x.rank == 1 else ()))
         dx = _steps(x.unsqueeze(*range(y.rank - x.rank)), axis)
-    areas = (y.slice(axis, 0, -1) + y.slice(axis, 1)) * dx
+    areas = g.Add(*neighbours(y, axis)) * dx
     return (g.CumSum(areas, axis=axis) if "cumulative" in op else reduce("ReduceSum", areas, (axis,))) / 2
 
 
