@@ -22,7 +22,7 @@ Place = Callable[[], Origin]  # Asked only for lines that run, since most of a s
 _PLACES: dict[str, list[Place]] = {}
 _serials = itertools.count(1)
 # A frame as Python's tracebacks and TorchScript's compiler print it, or as its tracer does.
-_FRAME = re.compile(r'^ *File "(.*)", line (\d+)(?:, in (.*))?$|^(\S.*)\((\d+)\): (\S+)$', re.MULTILINE)
+_FRAME = re.compile(r'^ *File "(.+)", line (\d+)(?:, in (.*))?$|^(\S.*)\((\d+)\): (\S+)$', re.MULTILINE)
 _IN_TORCH = re.compile(r"(^|[\\/])torch[\\/](nn|jit|fx|export|autograd|backends|utils|functional|_)")
 
 
