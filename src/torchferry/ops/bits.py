@@ -58,6 +58,7 @@ def gcd(g: Builder, a: Promoted, b: Promoted) -> Value:
 
 @translates("lcm")
 def lcm(g: Builder, a: Promoted, b: Promoted) -> Value:
+    a, b = (x.to(DType.int32) if x.dtype.numpy.itemsize < 4 else x for x in (a, b))
     divisor = gcd(g, a, b)
     return g.Abs(a / g.Where(g.Equal(divisor, 0), 1, divisor) * b)
 

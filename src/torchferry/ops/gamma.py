@@ -58,7 +58,7 @@ def digamma(g: Builder, x: Promoted) -> Value:
     direct = g.Log(z) - 0.5 / z - series - total(g.Reciprocal(_steps(positive)), -1)
     angle = _angle(x)
     reflected = g.Where(g.Equal(angle, 0), math.nan, direct - math.pi / g.Tan(angle))
-    return g.Where(x < 0, reflected, direct)
+    return cases((x < 0, reflected), (g.Equal(x, 0), -1 / x), otherwise=direct)
 
 
 def _zeta_of_positive(s: Value, q: Value) -> Value:

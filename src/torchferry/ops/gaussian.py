@@ -35,7 +35,7 @@ def _erfinv(x: Value, complement: Value) -> Value:
         return -NormalDist().inv_cdf(math.exp(3 - w) / (2 + 2 * x)) / (x * math.sqrt(2 * w))
 
     w = 3 - g.Log(complement)
-    return x * g.Sqrt(w) * fitted(g.Log(g.Min(w, 750) / 3) / half_width - 1, np.vectorize(sample), 44)
+    return x * g.Sqrt(w) * fitted(g.Log(g.Min(w, 750) / 3) / half_width - 1, np.vectorize(sample), 56)
 
 
 _FUNCTIONS: dict[str, Callable[[Value], Value]] = {
