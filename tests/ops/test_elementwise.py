@@ -160,6 +160,16 @@ def test_numbers_are_not_rounded_to_16_bits(dtype):
     check(lambda x: x / x.shape[0], torch.full([3], 6e4).to(dtype), torch.full([70000], 6e4).to(dtype))
 
 
+def test_float64_constants_survive_the_runtimes_optimiser():
+    near = 1 + 1e-9
+
+    def model(x):
+        zero, one = x.abs(), x.exp()
+        return tuple(y * 3 for y in (zero + 1e-60, zero - 1e-60, one * near, one / near, one.new_tensor(near) / one))
+
+    compare({"nearly_neutral": model}, (torch.zeros(3, dtype=torch.float64),))
+
+
 @every(FLOATS[:2])
 def test_logarithms_are_exact_at_powers(dtype, opset):
     compare(named("log2"), (2 ** torch.arange(-120, 120).to(dtype),), opset)

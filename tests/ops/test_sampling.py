@@ -87,3 +87,8 @@ def test_certain_outcomes():
 def test_a_generator_is_refused():
     with pytest.raises(torchferry.ExportError, match="generator"):
         exported(lambda x: x + torch.rand(3, generator=torch.Generator()), (torch.ones(3),))
+
+
+def test_opsets_that_the_runtime_cannot_draw_at_are_refused():
+    with pytest.raises(torchferry.ExportError, match="opset_version=21"):
+        exported(torch.rand_like, (torch.ones(3),), opset_version=22)

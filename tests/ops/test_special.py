@@ -8,7 +8,9 @@ import torch
 from harness import check, exported, run
 from torch import special
 
-SIZES = torch.cat([torch.logspace(-30, 2, 12), torch.linspace(0.11, 31.3, 24), torch.tensor([2.99, 3.01, 24.9])]).double()
+SIZES = torch.cat(
+    [torch.logspace(-30, 2, 12), torch.linspace(0.11, 31.3, 24), torch.tensor([2.99, 3.01, 24.9])]
+).double()
 HUGE = torch.cat([SIZES, torch.tensor([700.3, 1e4, 1e9, 1e30])])
 SIGNED = torch.cat([SIZES[:-4], -SIZES[:11], -SIZES[12:] - 0.003])
 TAILS = torch.cat([torch.logspace(-15, -1, 15, dtype=torch.float64), torch.linspace(0.15, 0.95, 9)])

@@ -1,4 +1,4 @@
-"""Elementwise operators at old opsets, and on integers where ONNX Runtime lacks them."""
+"""Elementwise operators at old opsets, and where ONNX Runtime lacks them or gets them wrong."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import math
 
 import numpy as np
 
+from torchferry.errors import Unsupported
 from torchferry.graph import DType, Value
 from torchferry.graph.elementary import epsilon, largest, unit_sign, wide
 from torchferry.targets.onnx.lowerer import Lowerer, expands
@@ -78,6 +79,24 @@ def integer_reciprocal(g: Lowerer, a: Value, b: Value) -> Value | None:
     if a.dtype.is_float or a.scalar != 1:
         return None
     return g.Where(g.Equal(g.Abs(b), a), b, 0)
+
+
+@expands("Add", "Sub", "Mul", "Div")
+def nearly_neutral(g: Lowerer, a: Value, b: Value) -> Value | None:
+    """ONNX Runtime drops a float64 constant that is 0 or 1 once rounded to float32. This puts it out of reach."""
+    op = g.node.op
+    neutral = op in ("Mul", "Div")
+    for x, constant in ((a, b), (b, a))[: 1 + (op in ("Add", "Mul"))]:
+        number = constant.scalar if x.dtype is DType.float64 else None
+        if number is not None and 0 < abs(number - neutral) <= (2**-24 if neutral else 2**-150):
+            return -g.emit(op, x, -constant) if neutral else (constant if op == "Add" else -constant) - -x
+    return None
+
+
+@expands("RandomNormalLike", "RandomUniformLike", "Multinomial")
+def random_without_kernel(g: Lowerer, x: Value, **_: object) -> None:
+    if g.opset >= 22:
+        raise Unsupported("ONNX Runtime has no random operators from opset 22 on.", "Pass opset_version=21.")
 
 
 @expands("Round", below=11)
