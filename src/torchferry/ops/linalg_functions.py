@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from torchferry.graph import Builder, Dim, DType, Value
+from torchferry.graph import Builder, Dim, DType, Value, dims
 from torchferry.ops import matrices as m
 from torchferry.ops.linalg_elimination import inverse
 from torchferry.ops.linalg_jacobi import singular_values
@@ -94,9 +94,8 @@ def nuclear_norm(g: Builder, a: Value, *arguments: Any) -> Value:
 def cond(g: Builder, a: Value, order: float | None) -> Value:
     a = m.precise(a)
     if order in (None, 2, -2):
-        if a.numel == 0:
-            return g.full(a.shape[:-2], 0, a.dtype)
-        return _norm(a, order or 2) / _norm(a, -(order or 2))
+        ratio = _norm(a, order or 2) / _norm(a, -(order or 2))
+        return ratio if dims.nonnegative(m.steps(a) - 1) else m.only(g.tensor(m.steps(a)) > 0, ratio)
     undone, singular = inverse(g, a)
     product = _norm(a, order) * _norm(undone, order)
     return g.Where((singular > 0) | g.IsNaN(product), math.inf, product)
