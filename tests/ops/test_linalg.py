@@ -71,14 +71,14 @@ RECTANGULAR = {
 @pytest.mark.parametrize("opset", [9, 20])
 @pytest.mark.parametrize("name", SQUARE)
 def test_square_matrices_of_any_size(name, opset):
-    sizes = [(2, 5, 3), (1, 1, 1), (3, 2, 4), (2, 12, 2)] + [(0, 3, 2), (2, 0, 2)] * (opset > 9)
+    sizes = [(2, 5, 3), (1, 1, 1), (3, 2, 4), (2, 12, 2), (0, 3, 2), (2, 0, 2)]
     check(SQUARE[name], *((random(batch, n, n), random(batch, n, k)) for batch, n, k in sizes), opset=opset)
 
 
 @pytest.mark.parametrize("opset", [9, 20])
 @pytest.mark.parametrize("name", RECTANGULAR)
 def test_tall_and_wide_matrices_of_any_size(name, opset):
-    sizes = [(2, 5, 3), (1, 1, 1), (3, 2, 7), (2, 12, 12)] + [(0, 3, 2), (2, 0, 2), (2, 3, 0)] * (opset > 9)
+    sizes = [(2, 5, 3), (1, 1, 1), (3, 2, 7), (2, 12, 12), (0, 3, 2), (2, 0, 2), (2, 3, 0)]
     check(RECTANGULAR[name], *(random(*shape) for shape in sizes), opset=opset)
 
 
@@ -86,6 +86,43 @@ def test_tall_and_wide_matrices_of_any_size(name, opset):
 def test_small_matrices_need_no_loop(name):
     proto = check(SQUARE[name], *((torch.randn(n, 4, 4) + 3 * torch.eye(4), torch.randn(n, 4, 2)) for n in (2, 5)))
     assert "Loop" not in all_operators(proto.graph)
+
+
+COMPLEX = {
+    "solvers": lambda a, b: (
+        linalg.inv_ex(a),
+        linalg.solve(a, b),
+        linalg.solve(a, b[..., 0]),
+        linalg.solve(a, b.mT, left=False),
+        linalg.solve_triangular(a, b, upper=True),
+        linalg.solve_triangular(a, b.mT, upper=False, left=False, unitriangular=True),
+    ),
+    "hermitian": lambda a, b: (
+        linalg.cholesky_ex(a @ a.mH + a.triu(1)),
+        linalg.cholesky(a @ a.mH, upper=True),
+        torch.cholesky_solve(b, linalg.cholesky(a @ a.mH)),
+        torch.cholesky_inverse(linalg.cholesky(a @ a.mH, upper=True), upper=True),
+        linalg.eigvalsh(a),
+        linalg.eigvalsh(a, "U"),
+        linalg.matrix_sqrth(a @ a.mH),
+        linalg.pinv(a, hermitian=True),
+    ),
+    "functions": lambda a, b: (
+        linalg.svdvals(b),
+        linalg.pinv(b),
+        linalg.matrix_rank(b @ b.mH),
+        linalg.matrix_exp(a),
+        linalg.matrix_power(a, -2),
+    ),
+}
+
+
+@pytest.mark.parametrize("opset", [9, 20])
+@pytest.mark.parametrize("name", COMPLEX)
+def test_complex_matrices(name, opset):
+    shapes = [[(batch, n, n), (batch, n, k)] for batch, n, k in [(2, 5, 3), (1, 1, 1), (3, 2, 4)]]
+    inputs = [tuple(torch.randn(shape, dtype=torch.complex128) for shape in pair) for pair in shapes]
+    check(COMPLEX[name], *inputs, opset=opset)
 
 
 def test_batches_broadcast():

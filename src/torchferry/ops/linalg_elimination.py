@@ -6,6 +6,7 @@ import math
 
 from torchferry.errors import Unsupported
 from torchferry.graph import Builder, DType, Value, dims
+from torchferry.graph.ir import Type
 from torchferry.ops import matrices as m
 from torchferry.ops.registry import Ints, translates
 
@@ -45,10 +46,10 @@ def _zero_pivot(lu: Value) -> Value:
     return m.first_true(lu.g.Equal(m.diagonal(lu), 0))
 
 
-def _internal(lu: Value, pivots: Value) -> tuple[Value, ...]:
+def _internal(a: Value) -> tuple[Value, ...]:
     """Stand-ins for the factors that PyTorch keeps for gradients. They depend on the input's strides."""
     problem = Unsupported("This uses the factors that a solver keeps for its gradient.", "Call torch.linalg.lu_factor.")
-    return lu.g.missing(problem, [lu], [lu, pivots])
+    return a.g.missing(problem, [a], [a, Type(DType.int32, a.shape[:-1])])
 
 
 @translates("linalg_lu_factor_ex")
@@ -80,12 +81,17 @@ def lu_solve(g: Builder, lu: Value, pivots: Value, b: Value, *, left: bool = Tru
     return x if left else x.swap()
 
 
+def solve_matrices(a: Value, b: Value, *, left: bool) -> tuple[Value, Value]:
+    """The solution, and LAPACK's `info`."""
+    lu, pivots, info = lu_factor(a.g, a)
+    return lu_solve(a.g, lu, pivots, b, left=left), info
+
+
 @translates("_linalg_solve_ex")
 def solve(g: Builder, a: Value, b: Value, *, left: bool = True, check_errors: bool = False) -> tuple[Value, ...]:
-    lu, pivots = factor(a)
     vectors = m.holds_vectors(a, b)
-    x = lu_solve(g, lu, pivots + 1, b.unsqueeze(-1) if vectors else b, left=left)
-    return x.squeeze(-1) if vectors else x, *_internal(lu, pivots), _zero_pivot(lu)
+    x, info = solve_matrices(a, b.unsqueeze(-1) if vectors else b, left=left)
+    return x.squeeze(-1) if vectors else x, *_internal(a), info
 
 
 @translates("linalg_inv_ex")
@@ -113,9 +119,9 @@ def determinant(g: Builder, a: Value, *, op: str) -> tuple[Value, ...]:
     terms = m.diagonal(lu)
     terms = g.Where(g.Equal(pivots, m.columns(pivots)), terms, -terms)
     if op == "_linalg_det":
-        return m.along("ReduceProd", terms, -1, keep=False), *_internal(lu, pivots)
+        return m.along("ReduceProd", terms, -1, keep=False), *_internal(a)
     sign = m.along("ReduceProd", m.precise(terms > 0) - m.precise(terms < 0), -1, keep=False)
-    return sign, m.along("ReduceSum", g.Log(g.Abs(terms)), -1, keep=False), *_internal(lu, pivots)
+    return sign, m.along("ReduceSum", g.Log(g.Abs(terms)), -1, keep=False), *_internal(a)
 
 
 @translates("logdet")

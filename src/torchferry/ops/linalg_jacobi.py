@@ -164,15 +164,20 @@ def polar(g: Builder, a: Value) -> tuple[Value, Value]:
     return g.Where(m.diagonal(r).unsqueeze(-2) < 0, -q, q) @ (order @ right), right.swap() @ (s * right)
 
 
-def _cutoff(a: Value, s: Value, atol: Any, rtol: Any) -> Value:
-    """For each matrix, the singular value up to which all count as zero. `s` has them on its last axis."""
+def tolerances(a: Value, atol: Any, rtol: Any) -> tuple[Value, Value]:
+    """The absolute and the relative size up to which a singular value counts as zero, with PyTorch's defaults."""
     g = a.g
     absolute = g.tensor(0 if atol is None else atol, DType.float64)
     if rtol is None:
-        rtol = g.tensor(dims.maximum(*a.shape[-2:]), DType.float64) * np.finfo(a.dtype.numpy).eps
-        rtol = g.Where(absolute > 0, 0, rtol)
-    largest = m.along("ReduceMax", s, -1, keep=False)
-    return g.Max(absolute, g.tensor(rtol, DType.float64) * largest).unsqueeze(-1)
+        rounding = g.tensor(dims.maximum(*a.shape[-2:]), DType.float64) * np.finfo(a.dtype.numpy).eps
+        rtol = g.Where(absolute > 0, 0, rounding)
+    return absolute, g.tensor(rtol, DType.float64)
+
+
+def _cutoff(a: Value, s: Value, atol: Any, rtol: Any) -> Value:
+    """For each matrix, the larger of the two tolerances. `s` has the singular values on its last axis."""
+    absolute, relative = tolerances(a, atol, rtol)
+    return a.g.Max(absolute, relative * m.along("ReduceMax", s, -1, keep=False)).unsqueeze(-1)
 
 
 def _pseudoinverse(a: Value, atol: Any, rtol: Any) -> tuple[Value, Value, Value]:

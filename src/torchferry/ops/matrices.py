@@ -9,7 +9,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from torchferry.graph import Dim, DType, Shape, Value, dims
-from torchferry.ops import strided
 
 _UNROLLED = 4  # Up to this many rounds are written out, so that the matrices of geometry need no Loop.
 
@@ -96,7 +95,9 @@ def symmetric(a: Value, *, upper: bool = False) -> Value:
 
 
 def diagonal(a: Value) -> Value:
-    return strided.diagonal(a.g, a, 0, a.rank - 2, a.rank - 1)
+    """Without a Reshape, which fails on an empty batch before opset 14."""
+    sums = along("ReduceSum", only(a.g.Equal(rows(a), columns(a)), a), -2, keep=False)
+    return sums.slice(-1, 0, steps(a))
 
 
 def first_true(flags: Value) -> Value:
