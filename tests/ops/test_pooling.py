@@ -3,11 +3,9 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import OPSETS, check, exported, operators
+from harness import OPSETS, check, operators
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-
-import torchferry
 
 
 @st.composite
@@ -17,7 +15,7 @@ def poolings(draw, dilate):
     kernel, stride, dilation = ([draw(st.integers(1, top)) for _ in range(rank)] for top in (4, 4, 3 if dilate else 1))
     padding, ceil_mode = [draw(st.integers(0, k // 2)) for k in kernel], draw(st.booleans())
     axes = list(zip(kernel, stride, padding, dilation, strict=True))
-    least = [max((k - 1) * d + 1 - 2 * p - (s - 1) * ceil_mode, d if dilate or rank < 3 else k) for k, s, p, d in axes]
+    least = [max((k - 1) * d + 1 - 2 * p - (s - 1) * ceil_mode, 1 if dilate or rank < 3 else k) for k, s, p, d in axes]
     planes = draw(st.sampled_from([1, 2]))
     shapes = [
         [draw(st.integers(1, 3)) for _ in range(planes)] + [n + draw(st.integers(0, 6)) for n in least]
@@ -62,9 +60,11 @@ def test_zero_padding_takes_part_in_the_maximum():
     check(lambda x: F.max_pool2d(F.pad(x, (0, 1, 0, 1)), 3, 2), -torch.rand(1, 2, 6, 6) - 1)
 
 
-def test_window_of_nothing_but_padding_is_refused():
-    with pytest.raises(torchferry.ExportError, match="only padding"):
-        exported(lambda x: F.max_pool1d(x, 2, 1, 1, 2), (torch.ones(1, 2, 1),))
+@pytest.mark.parametrize("opset", [9, 20])
+def test_window_of_nothing_but_padding(opset):
+    inputs = torch.randn(1, 2, 5, 4), torch.randn(1, 2, 1, 4), torch.randn(1, 2, 2, 1)
+    check(lambda x: F.max_pool2d(x, 2, 1, 1, (3, 2), return_indices=True), inputs[0], inputs[2], opset=opset)
+    check(lambda x: F.max_pool2d(x, 2, 1, 1, 2), inputs[1], opset=opset)
 
 
 @settings(max_examples=120)
@@ -105,7 +105,7 @@ def test_adaptive_average_keeps_infinity_in_its_bin():
 
 
 def test_adaptive_pool_to_a_dynamic_size():
-    inputs = [(torch.randn(2, 7, a), torch.randn(b)) for a, b in [(9, 4), (3, 5), (6, 1)]]
+    inputs = [(torch.randn(2, 7, a), torch.randn(b)) for a, b in [(9, 4), (3, 5), (6, 1), (2, 0)]]
     check(lambda x, like: F.adaptive_avg_pool2d(x, (None, like.shape[0])), *inputs)
 
 

@@ -58,6 +58,12 @@ class Window(NamedTuple):
             for i, (kernel, count) in enumerate(zip(self.kernel_shape, self.counts(x.shape[2:]), strict=True))
         ]
 
+    def first_taps(self, x: Value) -> list[Value]:
+        """For each axis, every place's first index that is not negative."""
+        starts = (index.select(0, 0) for index in self.taps(x))
+        pairs = zip(starts, self.dilations, strict=True)
+        return [start + (x.g.Max(-start, 0) + (dilation - 1)) / dilation * dilation for start, dilation in pairs]
+
 
 def on_axis(value: Value, x: Value, axis: int) -> Value:
     """Make the last axis of a value broadcast against that axis of x."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from torchferry.errors import Unsupported
 from torchferry.graph import Builder, Dim, Shape, Value, dims
 from torchferry.graph.windows import Window, maxima, on_axis, sum_taps, window_sums
 from torchferry.ops.registry import Ints, translates
@@ -41,21 +40,20 @@ def _placed(x: Value, window: Window, ceil_mode: bool) -> Window:
     return window
 
 
-def _skips_input(window: Window, sizes: Shape) -> bool:
-    """Whether some window steps right over an axis of fixed size."""
-    axes = zip(sizes, window.counts(sizes), window.strides, window.pads, window.dilations, strict=False)
-    return any(
-        dims.ge((place * stride - pad) % dilation, size) == 1
-        for size, count, stride, pad, dilation in axes
-        if isinstance(count, int) and dims.lt(size, dilation) == 1
-        for place in range(count)
-    )
-
-
 def _max_pool(x: Value, window: Window) -> tuple[Value, Value]:
-    values, flat = x.g.MaxPool(x, **window._asdict(), outputs=2)
+    g, sizes = x.g, x.shape[2:]
+    values, flat = g.MaxPool(x, **window._asdict(), outputs=2)
     # ONNX counts indices over the whole tensor, PyTorch within each channel.
-    return values, flat % dims.prod(x.shape[2:])
+    indices = flat % dims.prod(sizes)
+    axes = zip(sizes, window.pads, window.dilations, strict=False)
+    if all(not pad or dims.ge(size, dilation) == 1 for size, pad, dilation in axes):
+        return values, indices
+    # A dilated window may step right over a short axis. PyTorch then names the place where it landed.
+    filled, landing = g.tensor(True), g.tensor(0)
+    for axis, first in enumerate(window.first_taps(x), 2):
+        filled = filled & on_axis(first < x.shape[axis], x, axis)
+        landing = landing * x.shape[axis] + on_axis(first, x, axis)
+    return g.Where(filled, values, x.dtype.lowest), g.Where(filled, indices, landing)
 
 
 @translates(*(f"max_pool{n}d{suffix}" for n in "123" for suffix in ("", "_with_indices")))
@@ -64,8 +62,6 @@ def max_pool(
 ) -> Any:
     count = _spatial_rank(op)
     window = _placed(x, window_of(count, kernel, stride, padding, dilation), ceil_mode)
-    if _skips_input(window, x.shape[-count:]):
-        raise Unsupported("A dilated window of this pooling holds only padding.", "Use a larger input.")
     if _is_whole(x, window):
         values, indices = batched(x, count, lambda x: maxima(x, [None] * count))
     else:
@@ -117,7 +113,7 @@ def _regular_window(olds: Shape, news: Sizes) -> Window | None:
 
 def _bins(g: Builder, old: Dim, new: Dim) -> tuple[Value, Value, Value]:
     """The indices [tap, bin] from each adaptive bin's start on, then the starts and the ends."""
-    scaled = g.arange(new) * old
+    scaled, new = g.arange(new) * old, dims.maximum(new, 1)
     starts, ends = scaled / new, (scaled + (old + new - 1)) / new
     return starts + g.arange(dims.ceildiv(old - 1, new) + 1).unsqueeze(1), starts, ends
 

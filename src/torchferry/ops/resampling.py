@@ -144,7 +144,9 @@ def smooth(g: Builder, x: Value, sizes: Sizes | None, corners: bool, *factors: A
         raise Unsupported(f"This interpolation of {x.dtype} has no exact form.", "Interpolate in float32.")
     copies = mode == "linear" or antialias or of_bytes  # These kernels skip an axis that keeps its size.
     axes = [axis._replace(factor=None) if copies and axis.old == axis.new else axis for axis in axes]
-    if x.dtype.is_float and mode != "lanczos" and not (antialias and corners) and (target := _target(g, x, axes)):
+    # Resize holds its scales in float32, and has no Lanczos filter, nor PyTorch's way to antialias aligned corners.
+    resizable = x.dtype.wide is DType.float32 and mode != "lanczos" and not (antialias and corners)
+    if resizable and (target := _target(g, x, axes)):
         filtering = {"antialias": 1, "exclude_outside": 1, "cubic_coeff_a": -0.5} if antialias else {}
         placing = "align_corners" if corners else "half_pixel"
         return g.Resize(x, mode=mode, coordinate_transformation_mode=placing, **filtering, **target)

@@ -18,6 +18,7 @@ from torchferry.graph.windows import (
     spread_patches,
     weigh_patches,
     window_sums,
+    within,
 )
 from torchferry.targets.onnx.lowerer import Lowerer, expands
 
@@ -84,11 +85,10 @@ def max_pool(g: Lowerer, x: Value, **attrs: Any) -> Sequence[Value] | None:
         if all(map(operator.lt, floored.pads[len(sizes) :], window.kernel_shape)):
             return g.MaxPool(x, **floored._asdict(), outputs=2)
     # A tap in the padding repeats the window's first real one, which changes no maximum.
-    indices = []
-    for index, size, dilation in zip(window.taps(x), sizes, window.dilations, strict=True):
-        start = index.select(0, 0)
-        first = start + (g.Max(-start, 0) + (dilation - 1)) / dilation * dilation
-        indices.append(g.Where((index < 0) | (index >= size), first, index))
+    indices = [
+        g.Where(within(index, size), index, g.Min(first, size - 1))
+        for index, first, size in zip(window.taps(x), window.first_taps(x), sizes, strict=True)
+    ]
     planes = g.arange(x.shape[0] * x.shape[1]).reshape(*x.shape[:2], *[1] * len(sizes))
     if x.dtype is DType.int64:
         values, places = maxima(x, indices)
