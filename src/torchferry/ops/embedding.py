@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from torchferry.errors import Unsupported
@@ -10,6 +9,7 @@ from torchferry.graph import Builder, DType, Value
 from torchferry.graph.indices import cropped, merged, progression, signed
 from torchferry.graph.ir import Type
 from torchferry.ops.indexing import repeated_places, true_places
+from torchferry.ops.reductions import vector_norm
 from torchferry.ops.registry import translates
 from torchferry.ops.scattering import scatter_slices
 
@@ -23,13 +23,11 @@ def embedding(g: Builder, table: Value, index: Value, *_: Any) -> Value:
 
 @translates("embedding_renorm")
 def embedding_renorm(g: Builder, table: Value, index: Value, max_norm: float, power: float) -> Value:
-    if not 0 < power < math.inf:
-        return NotImplemented
     index = signed(merged(index), table.shape[0])
     rows = embedding(g, table, index).to(table.dtype.wide)
-    norms = g.Pow(g.ReduceSum(g.Pow(g.Abs(rows), power), axes=[1], keepdims=1), 1 / power)
+    norms = vector_norm(g, rows, power, (1,), keepdim=True)
     return scatter_slices(
-        table, 0, index, g.Where(norms > max_norm, rows * (max_norm / (norms + 1e-7)), rows).to(table.dtype)
+        table, 0, index, (rows * g.Where(norms > max_norm, max_norm / (norms + 1e-7), 1)).to(table.dtype)
     )
 
 
@@ -60,12 +58,16 @@ def embedding_bag(
         reduction = {"sum": "ReduceSum", "mean": "ReduceMean", "amax": "ReduceMax"}[how]
         bags = g.emit(reduction, rows.reshape(count, length, table.shape[1]), axes=[1], keepdims=0)
     else:
-        bounds = g.Concat(cropped(offsets.to(DType.int64), 0, count), g.tensor([index.numel], DType.int64), axis=0)
-        places = repeated_places(g, cropped(bounds, 0, count, 1) - cropped(bounds, 0, count), output_size=index.numel)
+        # PyTorch's fast kernel leaves out the indices past a last offset. Its others add them to the last bag.
+        fast = how == "sum" and padding is None and table.dtype is not DType.float64
+        starts = cropped(offsets.to(DType.int64), 0, offsets.numel if fast else count)
+        ends = cropped(g.Concat(starts, g.tensor([index.numel], DType.int64), axis=0), 0, starts.numel, 1)
+        places = repeated_places(g, ends - starts, output_size=index.numel)
         if padding is not None:
             kept = true_places(~g.Equal(index, padding))
             rows, places = g.Gather(rows, kept, axis=0), g.Gather(places, kept, axis=0)
-        bags = scatter_slices(g.full([count, table.shape[1]], 0, rows.dtype), 0, places, rows, how, how == "sum")
+        zeros = g.full([starts.numel, table.shape[1]], 0, rows.dtype)
+        bags = cropped(scatter_slices(zeros, 0, places, rows, how, include_self=how == "sum"), 0, count)
     problem = Unsupported(f"This uses what {op} keeps for its backward pass.", "Use only its first result.")
     ranks = (1, 1, 2 if how == "amax" else 1)
     return [bags, *g.missing(problem, [index], [Type(DType.int64, [None] * rank) for rank in ranks])]

@@ -9,7 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from torchferry.graph import Builder, Dim, DType, Shape, Value, dims
-from torchferry.graph.indices import at_least_1d, cropped, flat_index, merged, progression, resized, signed
+from torchferry.graph.indices import (
+    at_least_1d,
+    cropped,
+    flat_index,
+    is_nonnegative,
+    merged,
+    progression,
+    resized,
+    signed,
+)
 from torchferry.graph.kernels import evaluate
 from torchferry.ops.registry import Axis, translates
 
@@ -131,8 +140,8 @@ def take_along_dim(g: Builder, x: Value, index: Value, axis: Axis | None) -> Val
     if not x.rank:
         return x
     shape = dims.broadcast_shapes(resized(x.shape, axis, 1), index.shape)
-    index = signed(index, x.shape[axis]).expand(*shape)
-    return gather(g, x.expand(*resized(shape, axis, x.shape[axis])), axis, index)
+    index = index if is_nonnegative(index) else index % dims.maximum(x.shape[axis], 1)
+    return gather(g, x.expand(*resized(shape, axis, x.shape[axis])), axis, index.expand(*shape))
 
 
 @translates("masked_select")

@@ -90,7 +90,7 @@ def pad(g: Builder, x: Value, amounts: Sequence[Dim], mode: str, fill: float | N
     x = without_edges(x, pads)
     for axis, size in enumerate(x.shape):
         before, after = rest[axis], rest[axis + x.rank]
-        g.require(dims.le(before, size) * dims.le(after, size))
+        g.require(dims.le(dims.maximum(before, after), size))
         ends = [
             x.slice(axis, size - before if isinstance(before, dims.Expr) else -before or size),
             x.slice(axis, 0, after),

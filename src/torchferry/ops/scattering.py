@@ -41,7 +41,8 @@ def scatter_elements(
         totals = totals.to(DType.int64)
         return ((totals - totals % counts) / counts).to(x.dtype)
     result = g.ScatterElements(x, index, updates, axis=axis, reduction=reduction)
-    if reduction in ("max", "min") and x.dtype.is_float:  # Runtimes pass over a NaN among the updates.
+    if reduction in ("max", "min") and x.dtype.is_float:  # Runtimes let a number replace a NaN.
+        result = g.Where(g.IsNaN(x), x, result)
         return scatter_elements(result, axis, index, g.Where(g.IsNaN(updates), updates, -0.0), "sum")
     return result
 

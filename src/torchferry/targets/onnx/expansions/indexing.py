@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from torchferry.graph import Dim, DType, Value
 from torchferry.graph.indices import along, checked, flat_index, merged, resized, spread, wrapped
+from torchferry.graph.scans import doubling, positions
 from torchferry.targets.onnx.lowerer import Lowerer, expands
 
 # The operator that each reduction applies, and the first opset whose scatters have it.
@@ -30,7 +31,7 @@ def nonzero_of_bools(g: Lowerer, x: Value) -> Value | None:
 
 def _element_places(x: Value, index: Value, axis: int) -> Value:
     """The index of GatherElements or ScatterElements, as one into the flattened `x`."""
-    grid = [index if i == axis else along(x.g.arange(size), i, x.rank) for i, size in enumerate(index.shape)]
+    grid = [index if i == axis else positions(index, i) for i in range(x.rank)]
     return flat_index(grid, x.shape)
 
 
@@ -96,23 +97,13 @@ def _reduce_by_sorting(x: Value, axis: int, places: Value, updates: Value, op: s
     keys, order = g.Gather(keys, order, axis=0), g.shaped(order.slice(0, 0, -1), [count])
     places, rows = g.shaped(keys.slice(0, 0, -1), [count]), g.arange(count)
 
-    def step(reach: Value, totals: Value) -> tuple[Value, Value]:
-        """Each total covers `reach` updates; make that twice as many. Also says which totals grew."""
+    def step(reach: int | Value, totals: Value) -> list[Value]:
+        """Each total covers up to `reach` updates; make that twice as many."""
         earlier = g.Where(rows < reach, rows, rows - reach)
         same = g.Equal(g.Gather(places, earlier, axis=0), places) & (earlier < rows)
-        more = g.emit(op, g.Gather(totals, earlier, axis=axis), totals)
-        return same, g.Where(along(same, axis, x.rank), more, totals)
+        return [g.Where(along(same, axis, x.rank), g.emit(op, g.Gather(totals, earlier, axis=axis), totals), totals)]
 
-    def round_(_: Value, reach: Value, totals: Value) -> list[Value]:
-        same, totals = step(reach, totals)
-        return [g.ReduceSum(same.to(DType.int64), axes=[0], keepdims=0) > 0, reach * 2, totals]
-
-    totals = g.Gather(updates, order, axis=axis)
-    if isinstance(count, int):
-        for power in range((count - 1).bit_length()):
-            totals = step(g.tensor(2**power), totals)[1]
-    else:
-        totals = g.loop(None, [g.tensor(1), totals], round_, proceed=g.tensor(True))[1]
+    (totals,) = doubling(g, count, [g.Gather(updates, order, axis=axis)], step)
     totals = g.emit(op, g.Gather(x, places, axis=axis), totals)
     # The partial totals go to a spare slice, since no opset says which of two writes to a place wins.
     targets = g.Where(g.Equal(places, g.shaped(keys.slice(0, 1), [count])), size, places)
