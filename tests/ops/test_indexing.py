@@ -57,6 +57,7 @@ SELECTED = {
     "move the empty axis": lambda x, keep: (y := x[keep]).reshape(2, y.shape[0], 2),
     "two empty axes": lambda x, keep: ((y := x[keep][:, 0])[:, None] * y).reshape(1, y.shape[0], y.shape[0]),
     "merge": lambda x, keep: (y := x[keep]).t().reshape(y.shape[0] * 2, 2),
+    "drop an axis of 1": lambda x, keep: ((y := x[keep])[None, :, None] + y).reshape(y.shape[0], y.shape[0], 2, 2),
     "flatten": lambda x, keep: x[keep].t().flatten(),
     "with an input's size": lambda x, keep: (x[keep][:, None] + x).transpose(0, 1).flatten(0, 1),
     "join": lambda x, keep: (torch.cat([x[keep], x]), torch.cat([x[keep]] * 2, 1), torch.stack([x[keep]] * 2)),

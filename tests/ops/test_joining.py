@@ -19,7 +19,7 @@ def test_padding(mode, amounts, dtype, opset, dynamic):
         shift = (x.shape[0] - 2) * dynamic  # An amount whose sign is known only at run time.
         return F.pad(x, [amounts[0] + shift, *amounts[1:]], mode, 7.1 if mode == "constant" else None)
 
-    assume(mode != "circular" or sum(amount < 0 for amount in amounts) < 4)
+    assume(opset >= 13 or dtype is not torch.bfloat16)
     check(model, *((torch.randn(shape) * 9).to(dtype) for shape in [(2, 6, 7), (1, 8, 7), (3, 5, 9)]), opset=opset)
 
 

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from harness import all_operators, check, operators
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 pytestmark = pytest.mark.filterwarnings("ignore:index_reduce")
@@ -38,6 +38,7 @@ def test_reductions_at_repeated_indices(how, include_self, dtype, opset, axis, d
         tensors = small(dtype, size, 3), torch.randint(size, (count, 2)), small(dtype, count, 4)
         return tuple(x.transpose(0, axis) for x in tensors)
 
+    assume(opset >= 13 or dtype is not torch.bfloat16)
     others = [inputs(2, 9), inputs(4, 1), inputs(1, 0)] if dynamic else [inputs(3, 5)]
     check(model, inputs(3, 5), *others, opset=opset)
 

@@ -7,7 +7,12 @@ import torchferry
 VIEWS = {
     "axes": lambda x: (x.movedim(0, 1), x.mT, x.mH, x.T, x.ravel(), *torch.atleast_3d(x, x[0], x[0, 0])),
     "broadcast": lambda x: torch.broadcast_tensors(x[:, :1], x[0], x[0, 0]),
-    "tensor_split": lambda x: (*x.tensor_split(3, 1), *x.tensor_split([2, 1, -1]), *x.hsplit([x.shape[0]])),
+    "tensor_split": lambda x: (
+        *x.tensor_split(3, 1),
+        *x.tensor_split([2, 1, -1]),
+        *x.tensor_split([x.shape[0]], 1),
+        *x.hsplit([1]),
+    ),
     "from the end": lambda x: (x[-1], x[:, -x.shape[1]], x.narrow(1, -1, 1), x[-x.shape[1] :], x[:, x.shape[1] - 2]),
     "empty": lambda x: (x[:0].reshape(3, 0), x[:0].reshape(x.shape[1], 0, 2), x[:, :1].expand(-1, 0) + 1),
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchferry.errors import Unsupported
-from torchferry.graph import Builder, DType, Value
+from torchferry.graph import Builder, DType, Value, dims
 from torchferry.graph.indices import cropped, merged, progression, signed
 from torchferry.graph.ir import Type
 from torchferry.ops.indexing import repeated_places, true_places
@@ -54,9 +54,10 @@ def embedding_bag(
     if weights:
         rows = rows * merged(weights).to(rows.dtype).unsqueeze(1)
     first, length = progression(offsets) or (-1, 0)
-    if padding is None and first == 0 and length * count == index.numel and length != 0:
+    even = first == 0 and length != 0 and index.numel % length == 0
+    if padding is None and even and count in (index.numel // length, dims.ceildiv(index.numel, length)):
         reduction = {"sum": "ReduceSum", "mean": "ReduceMean", "amax": "ReduceMax"}[how]
-        bags = g.emit(reduction, rows.reshape(count, length, table.shape[1]), axes=[1], keepdims=0)
+        bags = g.emit(reduction, rows.reshape(index.numel // length, length, table.shape[1]), axes=[1], keepdims=0)
     else:
         # PyTorch's fast kernel leaves out the indices past a last offset. Its others add them to the last bag.
         fast = how == "sum" and padding is None and table.dtype is not DType.float64

@@ -12,6 +12,8 @@ from torchferry.targets.onnx.spelling import constant_target
 @expands("Reshape", below=14)
 def reshape_to_empty(g: Lowerer, x: Value, *, shape: Shape) -> Value | None:
     """Before `allowzero`, a 0 in the target copies the input's size, so that must be 0 too."""
+    count = dims.prod(shape)
+    filled = dims.minimum(count, 1)
 
     def copies_wrongly(axis: int) -> bool:
         size, old = shape[axis], x.shape[axis] if axis < x.rank else 1
@@ -19,15 +21,22 @@ def reshape_to_empty(g: Lowerer, x: Value, *, shape: Shape) -> Value | None:
             return size == 0 and old != 0
         if all(symbol.name for symbol in size.symbols) or dims.nonnegative(size - 1):
             return False  # An empty input axis makes the run fail instead; see docs/limits.md.
-        return old not in (0, size, dims.minimum(x.shape[-1] if x.rank else 1, 1)) and old % size != 0
+        return old != filled and old % size != 0
 
     if constant_target(x, shape) is not None or not any(map(copies_wrongly, range(len(shape)))):
         return None
-    count = dims.prod(shape)
     if count == 0:
         return g.full(shape, 0, x.dtype)
+    # Go by way of a shape whose every size is 0 when there are no elements.
     flat = g.shaped(g.Flatten(x, axis=0), (1, count)).squeeze(0)
-    return flat.expand(*[dims.minimum(count, 1)] * (len(shape) - 1), count).reshape(*shape)
+    return flat.expand(*[filled] * (len(shape) - 1), count).reshape(*shape)
+
+
+@expands("Expand")
+def expand_to_empty(g: Lowerer, x: Value, *, shape: Shape) -> Value | None:
+    """ONNX Runtime drops an Expand whose fixed sizes are all below 2, even one that turns 1 into 0."""
+    emptied = [axis for axis in range(-x.rank, 0) if shape[axis] == 0 != x.shape[axis]]
+    return x.slice(emptied[0], 0, 0).expand(*shape) if emptied else None
 
 
 @expands("Slice", below=10)
