@@ -3,6 +3,6 @@
 from torchferry.optimize import rules
 from torchferry.optimize.engine import Rewriter, optimize
 from torchferry.optimize.folding import folded_nodes
-from torchferry.optimize.patterns import RULES
+from torchferry.optimize.patterns import LOWERING_RULES, RULES
 
-__all__ = ["RULES", "Rewriter", "folded_nodes", "optimize", "rules"]
+__all__ = ["LOWERING_RULES", "RULES", "Rewriter", "folded_nodes", "optimize", "rules"]

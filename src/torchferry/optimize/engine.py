@@ -8,36 +8,79 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
-from torchferry.graph import Builder, Graph, Node, Value
+from torchferry.errors import Unsupported
+from torchferry.graph import Builder, Graph, Node, Value, dims
+from torchferry.graph.ir import Array, Scope, Type
+from torchferry.graph.kernels import evaluate
+from torchferry.optimize import control_flow
 from torchferry.optimize.patterns import RULES, Rule
 
 _MOST_PASSES = 8
+_LONGEST_WALK = 32  # Nodes. A search up from one value stops here, which keeps a pass linear.
+
+
+def count_users(graph: Graph) -> Counter[Value]:
+    """Reading a size from a value counts as a use."""
+    used = list(graph.outputs)
+    for node in graph.walk():
+        used += filter(None, node.inputs)
+        subgraphs = node.subgraphs()
+        used += [x for subgraph in subgraphs for x in subgraph.outputs] if subgraphs else node.implicit
+    return Counter(used)
 
 
 class Rewriter(Builder):
+    loops_need_state = False
+
     def __init__(self, rules: Mapping[str, Sequence[Rule]], *, fold_weights: bool = True) -> None:
         super().__init__()
         self.rules, self.fold_weights = rules, fold_weights
         self.rewrites = 0
         self.copies: dict[Value, Value] = {}
-        self._users_before: Counter[Value] = Counter()
+        self.ranges: dict[Value, tuple[float, float]] = {}  # Kept by `facts.value_range`.
+        self.found_shared: set[Value] = set()
+        self.users_before: Counter[Value] = Counter()
         self._users: Counter[Value] = Counter()
+        self._sizes: dict[dims.Symbol, dims.Dim] = {}
 
     def has_one_user(self, value: Value) -> bool:
         """Whether replacing its user frees the value. Fit for judging profit, not correctness."""
-        return self._users[value] <= 1
+        if self._users[value] > 1:
+            self.found_shared.add(value)
+            return False
+        # Work from outside a loop must not be drawn into it.
+        return value.static or value.node.scope is self.scope
 
     def foldable(self, *values: Value | None) -> bool:
         """Whether arithmetic on these values will be done when the file is written."""
-        return self.fold_weights and all(value is None or value.static for value in values)
+        return all(x is None or x.known is not None or (x.static and self.fold_weights) for x in values)
+
+    def owns(self, weight: Value) -> bool:
+        """Whether a changed copy of this weight would be stored in its place, and not beside it."""
+        if weight.known is not None or not self.foldable(weight):
+            return False
+        for _ in range(_LONGEST_WALK):
+            if not self.has_one_user(weight):
+                return False
+            sources = weight.node.needs()
+            if not sources or weight.node.op == "Split":
+                return weight.known is None
+            weight = max(sources, key=lambda x: x.byte_size)
+        return False
+
+    def contents(self, value: Value, most: int = 2**16) -> Array | None:
+        """What a constant or a weight of up to `most` elements holds."""
+        if value.known is not None or not self.foldable(value) or self.fixed(value.numel) > most:
+            return value.known
+        try:
+            return evaluate(value)
+        except IndexError:  # Only an error if the branch that holds it is taken.
+            return None
 
     def rebuild(self, graph: Graph) -> Graph:
-        self._users_before.update(graph.outputs)
-        for node in graph.walk():
-            self._users_before.update(filter(None, node.inputs))
-            for subgraph in node.subgraphs():
-                self._users_before.update(subgraph.outputs)
+        self.users_before = count_users(graph)
         inputs = [self.input(x.dtype, x.shape, x.node.attrs["name"]) for x in graph.inputs]
         return Graph(inputs, self.inline(graph, *inputs), self.scope)
 
@@ -47,14 +90,44 @@ class Rewriter(Builder):
         origin = self.origin
         for node in graph.nodes:
             self.origin = node.origin
-            self._map(node.outputs, self._copy(node))
+            if node.op in control_flow.COPIERS:
+                copies = control_flow.COPIERS[node.op](self, node)
+                self._map(list(copies), list(copies.values()))
+            else:
+                self._map(node.outputs, self._copy(node))
         self.origin = origin
         return [self.copies[value] for value in graph.outputs]
+
+    def stand_in(self, old: Value, new: Value) -> Value:
+        """Let later nodes use the sizes of `new` for those that only `old` could tell."""
+        for before, after in zip(old.shape, new.shape, strict=True) if old.shape != new.shape else ():
+            if form := dims.linear(self._settled(before)):
+                symbol, scale, offset = form
+                source = self.sources.get(symbol)
+                unread = source is None or (source.value is new and source.axis is not None)
+                if unread and symbol not in dims.symbols_of(*new.shape) and self.visible(after) is not None:
+                    self.learn(self._sizes, symbol, (after - offset) // scale)
+        self._learn_sizes(new, [self._settled(size) for size in old.shape])
+        return new
+
+    def _settled(self, item: Any) -> Any:
+        if isinstance(item, tuple):
+            return tuple(map(self._settled, item))
+        replaced = isinstance(item, dims.Expr) and not item.symbols.isdisjoint(self._sizes)
+        return dims.substitute(item, self._sizes) if replaced else item
+
+    def _node(
+        self, op: str, inputs: tuple[Value | None, ...], attrs: dict[str, Any], types: Sequence[Any], scope: Scope
+    ) -> Node:
+        if self._sizes:
+            attrs = {name: self._settled(attr) for name, attr in attrs.items()}
+            types = [Type(t.dtype, self._settled(tuple(t.shape))) for t in types]
+        return super()._node(op, inputs, attrs, types, scope)
 
     def _map(self, old: Sequence[Value], new: Sequence[Value]) -> None:
         for before, after in zip(old, new, strict=True):
             self.copies[before] = after
-            self._users[after] += self._users_before[before]
+            self._users[after] += self.users_before[before]
 
     def _copy(self, node: Node) -> Sequence[Value]:
         first = node.outputs[0]
@@ -62,21 +135,28 @@ class Rewriter(Builder):
             return [self.constant(first.known)]
         if node.op == "Weight":
             return [self.weight(node.attrs["weight"], first.dtype, first.shape)]
-        attrs = node.attrs
-        if node.op in ("If", "Loop"):
-            attrs = {name: self._copy_subgraph(graph) for name, graph in attrs.items()}
         inputs = tuple([value and self.copies[value] for value in node.inputs])
-        return self.add(node.op, inputs, attrs, node.outputs)
-
-    def _copy_subgraph(self, graph: Graph) -> Graph:
-        return self.subgraph(lambda *inputs: self.inline(graph, *inputs), *graph.inputs)
+        results = self.add(node.op, inputs, node.attrs, node.outputs)
+        return list(map(self.stand_in, node.outputs, results))
 
     def finish(self, node: Node) -> tuple[Value, ...]:
-        for pattern, replace in self.rules.get(node.op, ()):
-            for bindings in pattern.match(self, node, {}):
-                if (replacement := replace(self, **bindings)) is not None:
+        if rules := self.rules.get(node.op):
+            present = {x.node.op for x in node.inputs if x}
+            for rule in rules:
+                if rule.feeders <= present and (replacement := self._apply(rule, node)):
                     return self.replace(node, replacement)
         return self.keep(node)
+
+    def _apply(self, rule: Rule, node: Node) -> Sequence[Value]:
+        for bindings in rule.pattern.match(self, node, {}):
+            try:
+                result = rule.replace(self, **bindings)
+            except Unsupported:  # It needs a size that cannot be read here.
+                continue
+            values = (result,) if isinstance(result, Value) else result
+            if values and (values[0].static or not self.foldable(node.outputs[0])):
+                return values
+        return ()
 
     def keep(self, node: Node) -> tuple[Value, ...]:
         """Finish a node that no rule replaces."""
@@ -97,10 +177,14 @@ class Rewriter(Builder):
 
 
 def optimize(graph: Graph, *, fold_weights: bool = True) -> Graph:
-    """Apply the rules until none fires. Later passes see the users that earlier ones removed."""
+    """Apply the rules. Another pass follows only if this one removed users that held a rule back."""
     for _ in range(_MOST_PASSES):
         rewriter = Rewriter(RULES, fold_weights=fold_weights)
         graph = rewriter.rebuild(graph)
         if not rewriter.rewrites:
+            break
+        users = count_users(graph)
+        freed = any(users[value] == 1 for value in rewriter.found_shared)
+        if not freed and not any(node.op in control_flow.COPIERS for node in graph.nodes):
             break
     return graph

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from torchferry.graph import Node, Value
@@ -62,20 +62,33 @@ class _Operators:
 op = _Operators()
 
 
+def any_of(names: Iterable[str], *inputs: Pattern | str, **attrs: Any) -> list[Pattern]:
+    """The same pattern for each of several root operators."""
+    return [Pattern(name, *inputs, **attrs) for name in names]
+
+
 class Rule(NamedTuple):
     pattern: Pattern
     replace: Callable[..., Any]
+    feeders: frozenset[str]  # Operators that must be among the root's inputs: a quick first test.
 
 
 RULES: defaultdict[str, list[Rule]] = defaultdict(list)
+LOWERING_RULES: defaultdict[str, list[Rule]] = defaultdict(list)
 
 
-def rule(*patterns: Pattern) -> Callable[[F], F]:
-    """Register a function from a match's bindings to the replacement, or to None to decline."""
+def rule(*patterns: Pattern, lowering: bool = False) -> Callable[[F], F]:
+    """Register a function from a match's bindings to the replacement, or to None to decline.
+
+    With `lowering`, it also tidies what a target's expansions emit. Such a rule must never make an
+    operator whose expansion it would match again.
+    """
 
     def register(replace: F) -> F:
         for pattern in patterns:
-            RULES[pattern.op].append(Rule(pattern, replace))
+            feeders = frozenset(x.op for x in pattern.inputs if isinstance(x, Pattern))
+            for table in (RULES, LOWERING_RULES) if lowering else (RULES,):
+                table[pattern.op].append(Rule(pattern, replace, feeders))
         return replace
 
     return register

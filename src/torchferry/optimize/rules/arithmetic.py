@@ -4,28 +4,96 @@ from __future__ import annotations
 
 import numpy as np
 
-from torchferry.graph import DType, Value
+from torchferry.graph import Dim, DType, Node, Shape, Value, dims
 from torchferry.optimize.engine import Rewriter
-from torchferry.optimize.patterns import op, rule
+from torchferry.optimize.facts import RESHAPES, value_range
+from torchferry.optimize.patterns import Pattern, any_of, op, rule
+
+# Each comparison as (whether its inputs swap, whether equal inputs pass) in `a < b`.
+_ORDERINGS = {"Less": (0, 0), "LessOrEqual": (0, 1), "Greater": (1, 0), "GreaterOrEqual": (1, 1)}
 
 
-@rule(op.Mul("x", "one"), op.Div("x", "one"), op.Pow("x", "one"))
+def _broadcast(x: Value, node: Node) -> Value:
+    return x.expand(*node.outputs[0].shape)
+
+
+@rule(*any_of(["Mul", "Div", "Pow"], "x", "one"), lowering=True)
 def drop_unit_factor(g: Rewriter, x: Value, one: Value) -> Value | None:
     return x if one.scalar == 1 and one.rank <= x.rank else None
 
 
-@rule(op.Add("x", "zero"), op.Sub("x", "zero"))
+@rule(op.Add("x", "zero"), op.Sub("x", "zero"), lowering=True)
 def drop_integer_zero(g: Rewriter, x: Value, zero: Value) -> Value | None:
     # For floats, -0.0 + 0.0 is 0.0.
     return x if zero.scalar == 0 and zero.rank <= x.rank and x.dtype.is_integer else None
 
 
-@rule(op.Not(op.Not("x")))
-def cancel_not(g: Rewriter, x: Value) -> Value:
+@rule(op.Not(op.Not("x")), op.Neg(op.Neg("x")), lowering=True)
+def cancel_negation(g: Rewriter, x: Value) -> Value:
     return x
 
 
-@rule(op.Cast(op.Cast("x", to="between"), to="to"))
+@rule(op.Relu(op.Relu(node="inner")), op.Abs(op.Abs(node="inner")))
+def apply_once(g: Rewriter, inner: Node) -> Value:
+    return inner.outputs[0]
+
+
+@rule(*any_of(["And", "Or"], "x", "other", node="node"))
+def settle_logic(g: Rewriter, node: Node, x: Value, other: Value) -> Value | None:
+    if other is x or other.scalar == (node.op == "And"):
+        return _broadcast(x, node)
+    return None if other.scalar is None else _broadcast(other, node)
+
+
+@rule(op.Where("condition", "a", "b", node="node"))
+def settle_where(g: Rewriter, node: Node, condition: Value, a: Value, b: Value) -> Value | None:
+    truth = condition.known
+    if a is b or (truth is not None and truth.all()):
+        return _broadcast(a, node)
+    return _broadcast(b, node) if truth is not None and not truth.any() else None
+
+
+@rule(op.Where(op.Not("condition"), "a", "b"))
+def swap_where(g: Rewriter, condition: Value, a: Value, b: Value) -> Value | None:
+    # ONNX Runtime's Where loses the sign of a zero from its first choice, so that may be why they stand so.
+    safe = not b.dtype.is_float or (b.known is not None and not np.signbit(b.known[b.known == 0]).any())
+    return g.Where(condition, b, a) if safe else None
+
+
+@rule(*any_of(_ORDERINGS, "a", "b", node="node"))
+def settle_comparison(g: Rewriter, node: Node, a: Value, b: Value) -> Value | None:
+    """Positions are never negative, say."""
+    if not a.dtype.is_integer:
+        return None
+    swap, slack = _ORDERINGS[node.op]
+    (a_low, a_high), (b_low, b_high) = (value_range(g, x) for x in ((b, a) if swap else (a, b)))
+    always, never = a_high < b_low + slack, a_low >= b_high + slack
+    return _broadcast(g.tensor(always), node) if always or never else None
+
+
+def _is_lossless(source: DType, to: DType) -> bool:
+    return (source is DType.bool or source.is_float == to.is_float) and np.can_cast(source.numpy, to.numpy)
+
+
+@rule(op.Cast(op.Cast("x", to="between"), to="to"), lowering=True)
 def skip_lossless_cast(g: Rewriter, x: Value, between: DType, to: DType) -> Value | None:
-    same_kind = x.dtype is DType.bool or x.dtype.is_float == between.is_float
-    return x.to(to) if same_kind and np.can_cast(x.dtype.numpy, between.numpy) else None
+    return x.to(to) if _is_lossless(x.dtype, between) else None
+
+
+@rule(
+    *(op.Cast(Pattern(name, op.Cast("x"), node="move"), to="to") for name in (*RESHAPES, "Transpose", "Slice")),
+    lowering=True,
+)
+def cancel_casts_around_move(g: Rewriter, x: Value, move: Node, to: DType) -> Value | None:
+    moved = move.outputs[0]
+    if x.dtype is to and _is_lossless(to, moved.dtype) and g.has_one_user(moved) and not moved.static:
+        # Lowering may have widened this very move, for want of a kernel.
+        return g.emit(move.op, x, **move.attrs) if to in (DType.bool, DType.float32, DType.int32) else None
+    return None
+
+
+@rule(op.Sizes(value="size"))
+def settle_size(g: Rewriter, size: Dim | Shape) -> Value | None:
+    """What the model required after this size was made may have fixed it."""
+    settled = dims.substitute(size, {}) if isinstance(size, dims.Expr) else None
+    return g.tensor(settled, DType.int64) if isinstance(settled, int) else None

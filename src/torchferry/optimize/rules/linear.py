@@ -1,13 +1,21 @@
-"""What folds into a matrix product or a convolution."""
+"""What folds into a matrix product, a convolution or a norm."""
 
 from __future__ import annotations
 
-from torchferry.graph import DType, Node, Value
+import numpy as np
+
+from torchferry.graph import DType, Node, Shape, Value, dims
+from torchferry.graph.reshaping import constant_target
 from torchferry.optimize.engine import Rewriter
-from torchferry.optimize.patterns import op, rule
+from torchferry.optimize.facts import RESHAPES, fits, inputs_of, never_empty
+from torchferry.optimize.patterns import Pattern, any_of, op, rule
+
+_CHANNELS_FIRST = ("Conv", "ConvTranspose", "BatchNormalization")
+_CHANNELS_LAST = ("Gemm", "MatMul", "LayerNormalization", "RMSNormalization")
+_LARGEST_GAIN = 2.0**32  # Far from the range in which a scaled weight could overflow.
 
 
-@rule(op.Gemm(node="gemm"), op.MatMul(node="gemm"))
+@rule(op.Gemm(node="gemm"), op.MatMul(node="gemm"), lowering=True)
 def transpose_into_gemm(g: Rewriter, gemm: Node) -> Value | None:
     inputs, attrs = list(filter(None, gemm.inputs)), dict(gemm.attrs)
     if inputs[0].rank != 2 or inputs[1].rank != 2 or not inputs[0].dtype.is_float:
@@ -19,27 +27,178 @@ def transpose_into_gemm(g: Rewriter, gemm: Node) -> Value | None:
     return None
 
 
+@rule(*(op.Add(Pattern(name, "a", "b", "c", node="product", sole=True), "bias") for name in ("MatMul", "Gemm")))
+def bias_into_gemm(g: Rewriter, product: Node, a: Value, b: Value, c: Value | None, bias: Value) -> Value | None:
+    plain = a.rank == b.rank == 2 and a.dtype.is_float and not c and "beta" not in product.attrs
+    if (
+        plain
+        and bias.rank < 2
+        and fits(bias, product.outputs[0].shape)
+        and never_empty(a.shape[1 - product.attrs.get("transA", 0)])
+    ):
+        return g.Gemm(a, b, bias, **product.attrs)
+    return None
+
+
 @rule(
-    op.BatchNormalization(
-        op.Conv("x", "w", "b", node="conv", sole=True), "scale", "shift", "mean", "variance", epsilon="epsilon"
+    *(
+        op.Reshape(Pattern(name, op.Reshape("x"), "w", "bias", node="product", sole=True), shape="shape")
+        for name in ("MatMul", "Gemm")
     )
 )
-def batch_norm_into_conv(
-    g: Rewriter,
-    conv: Node,
-    x: Value,
-    w: Value,
-    b: Value | None,
-    scale: Value,
-    shift: Value,
-    mean: Value,
-    variance: Value,
-    epsilon: float,
+def multiply_without_flattening(
+    g: Rewriter, product: Node, x: Value, w: Value, bias: Value | None, shape: Shape
 ) -> Value | None:
-    if not g.foldable(w, b, scale, shift, mean, variance) or not g.has_one_user(w):
+    flat, (y,) = product.needs()[0], product.outputs
+    flipped = product.attrs.get("transB", 0)
+    if flat.rank != 2 or w.rank != 2 or len(shape) < 3 or shape[-1] != y.shape[1] or set(product.attrs) - {"transB"}:
         return None
-    if w.dtype is not DType.float32 and w.dtype is not DType.float64:
-        return None  # Scaled weights could overflow 16 bits.
-    gain = scale / g.Sqrt(variance + epsilon)
-    bias = shift + (b - mean if b else -mean) * gain
-    return g.Conv(x, w * gain.unsqueeze(*range(1, w.rank)), bias, **conv.attrs)
+    rows = (*shape[:-1], flat.shape[1])
+    if (bias and bias.rank > 1) or (flipped and not g.owns(w)) or not never_empty(*w.shape):
+        return None
+    if rows != x.shape and constant_target(x, rows) is None:
+        return None
+    result = x.reshape(*rows) @ (w.swap() if flipped else w)
+    return result + bias if bias else result
+
+
+@rule(op.Conv(op.Pad("x", node="pad"), "w", "b", node="conv"))
+def pad_into_conv(g: Rewriter, conv: Node, pad: Node, x: Value, w: Value, b: Value | None) -> Value | None:
+    pads = pad.attrs["pads"]
+    if (
+        len(pad.inputs) > 1
+        or pad.attrs.get("mode", "constant") != "constant"
+        or pad.attrs.get("constant_value", 0) != 0
+    ):
+        return None
+    spatial = pads[2 : x.rank] + pads[x.rank + 2 :]
+    if not dims.is_static(pads) or min(pads) < 0 or sum(pads) != sum(spatial):
+        return None
+    # Padding can make an empty image one that Conv takes.
+    if any(size == 0 for size in x.shape[2:]):
+        return None
+    return g.Conv(x, w, b, **conv.attrs | {"pads": [a + b for a, b in zip(spatial, conv.attrs["pads"], strict=True)]})
+
+
+def is_tame(g: Rewriter, y: Value, *terms: Value) -> bool:
+    """Whether these may be folded into weights. In 16 bits, the result could overflow or lose too much."""
+    if y.dtype not in (DType.float32, DType.float64) or not g.fold_weights:
+        return False
+    arrays = (g.contents(term) for term in terms)
+    return all(array is not None and (np.abs(array) < _LARGEST_GAIN).all() for array in arrays)
+
+
+def _per_channel(term: Value, y: Value) -> Value | None:
+    """A term of `y`'s shape as a scalar, or as a vector along the channels of the operator that makes `y`."""
+    op = y.node.op
+    if (
+        op not in (*_CHANNELS_FIRST, *_CHANNELS_LAST)
+        or y.rank < 2
+        or y.node.attrs.get("axis", y.rank - 1) != y.rank - 1
+    ):
+        return None
+    after = y.rank - 2 if op in _CHANNELS_FIRST else 0
+    channels = y.shape[-1 - after]
+    if not isinstance(channels, int) or not fits(term, (*[1] * (y.rank - 1 - after), channels, *[1] * after)):
+        return None
+    return term.reshape() if term.numel == 1 else term.reshape(channels)
+
+
+def _bias_place(node: Node) -> tuple[list[Value | None], Value | None]:
+    inputs = [*node.inputs, *[None] * (3 - len(node.inputs))]
+    return inputs, inputs[2]
+
+
+def scaled(g: Rewriter, y: Value, gain: Value, depth: int = 6) -> Value | None:
+    """`y * gain` at no cost, from other weights in the operator that makes `y`."""
+    node = y.node
+    if not depth or y.static or not g.has_one_user(y):
+        return None
+    x, *others = inputs_of(y) or [y]
+    if node.op == "Add":
+        x, bias = (others[0], x) if x.static else (x, others[0])
+        inner = g.foldable(bias) and x.shape == y.shape and bias.rank <= 1 and scaled(g, x, gain, depth - 1)
+        return inner + bias * gain if inner else None
+    if gain.rank == 0 and (
+        node.op in (*RESHAPES, "Transpose", "Rotate") or (node.op == "MatMul" and not others[0].static)
+    ):
+        inner = scaled(g, x, gain, depth - 1)
+        return inner and g.emit(node.op, inner, *others, **node.attrs)
+    if (vector := _per_channel(gain, y)) is None:
+        return None
+    inputs, bias = _bias_place(node)
+    w = others[0]
+    if not g.foldable(bias) or not (g.owns(w) or ("Norm" in node.op and g.foldable(w))):
+        return None
+    if node.op == "MatMul" and min(x.rank, w.rank) < 2:
+        return None
+    factor = vector
+    if vector.rank and (node.op == "Conv" or node.attrs.get("transB")):
+        factor = vector.unsqueeze(*range(1, w.rank))
+    elif vector.rank and node.op == "ConvTranspose":
+        groups, (sources, per_group) = node.attrs["group"], w.shape[:2]
+        factor = vector.reshape(groups, 1, per_group).expand(groups, sources // groups, per_group)
+        factor = factor.reshape(sources, per_group, *[1] * (w.rank - 2))
+    inputs[1:3] = w * factor, bias and bias * vector
+    return g.emit(node.op, *inputs, **node.attrs)
+
+
+def _shifted(g: Rewriter, y: Value, shift: Value) -> Value | None:
+    """`y + shift` at no cost, from another bias in the operator that makes `y`."""
+    node = y.node
+    if node.op in ("MatMul", "RMSNormalization") or "beta" in node.attrs or not g.has_one_user(y):
+        return None
+    inputs, bias = _bias_place(node)
+    if (vector := _per_channel(shift, y)) is None or not g.foldable(bias):
+        return None
+    channels = y.shape[1 if node.op in _CHANNELS_FIRST else -1]
+    inputs[2] = vector + bias if bias else vector.expand(channels)
+    return g.emit(node.op, *inputs, **node.attrs)
+
+
+@rule(*any_of(["Mul", "Div"], "y", "gain", node="node"))
+def scale_into_weights(g: Rewriter, node: Node, y: Value, gain: Value) -> Value | None:
+    if not gain.static or not fits(gain, y.shape) or not is_tame(g, y, gain):
+        return None
+    gain = 1 / gain if node.op == "Div" else gain
+    return scaled(g, y, gain) if node.op == "Mul" or is_tame(g, y, gain) else None
+
+
+@rule(
+    *(
+        Pattern(root, Pattern(name, node="inner"), "shift", node="node")
+        for root in ("Add", "Sub")
+        for name in (*_CHANNELS_FIRST, "Gemm", "LayerNormalization")
+    )
+)
+def shift_into_bias(g: Rewriter, node: Node, inner: Node, shift: Value) -> Value | None:
+    y = inner.outputs[0]
+    return _shifted(g, y, -shift if node.op == "Sub" else shift) if is_tame(g, y, shift) else None
+
+
+@rule(
+    *(
+        Pattern(name, op.Mul("x", "gain", sole=True), "w", "b", node="node")
+        for name in ("MatMul", "Gemm", "Conv", "ConvTranspose")
+    )
+)
+def input_scale_into_weights(g: Rewriter, node: Node, x: Value, gain: Value, w: Value, b: Value | None) -> Value | None:
+    if gain.rank == 0 and is_tame(g, x, gain) and g.owns(w):
+        return g.emit(node.op, x, w * gain, b, **node.attrs)
+    return None
+
+
+@rule(op.BatchNormalization("y", "scale", "shift", "mean", "variance", epsilon="epsilon"))
+def batch_norm_into_weights(
+    g: Rewriter, y: Value, scale: Value, shift: Value, mean: Value, variance: Value, epsilon: float
+) -> Value | None:
+    if y.node.op not in (*_CHANNELS_FIRST, "Gemm") or not g.foldable(scale, shift, mean, variance):
+        return None
+    if any(x.dtype is not y.dtype for x in (scale, shift, mean, variance)):
+        return None
+    gain, centre, shift = (
+        x.unsqueeze(*range(1, y.rank - 1)) for x in (scale / g.Sqrt(variance + epsilon), -mean, shift)
+    )
+    centred = _shifted(g, y, centre) if is_tame(g, y, gain, centre, shift) else None
+    normed = centred and scaled(g, centred, gain)
+    return normed and _shifted(g, normed, shift)

@@ -44,6 +44,7 @@ class Lowerer(Rewriter):
     def __init__(self, opset: int, rules: Mapping[str, Sequence[Rule]], *, fold_weights: bool) -> None:
         super().__init__(rules, fold_weights=fold_weights)
         self.opset = opset
+        self.loops_need_state = opset < 11
 
     def runs(self, op: str, dtype: DType) -> bool:
         """Whether this opset has the operator, and ONNX Runtime a kernel for that first input."""

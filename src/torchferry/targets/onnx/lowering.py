@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from torchferry.errors import Blocker, ExportError, Origin, Unsupported
 from torchferry.graph import Graph, Node
-from torchferry.optimize import RULES, folded_nodes
+from torchferry.optimize import LOWERING_RULES, folded_nodes
 from torchferry.targets.onnx import expansions  # noqa: F401  (fills the table)
 from torchferry.targets.onnx.lowerer import Lowerer
 from torchferry.targets.onnx.schemas import OPSETS
@@ -14,7 +14,7 @@ def lower(graph: Graph, opset: int, *, optimize: bool, fold_weights: bool) -> tu
     """Return the lowered graph and those of its nodes that are folded, or raise ExportError."""
 
     def attempt(opset: int) -> tuple[Graph, set[Node], list[Node]]:
-        lowered = Lowerer(opset, RULES if optimize else {}, fold_weights=fold_weights).rebuild(graph)
+        lowered = Lowerer(opset, LOWERING_RULES if optimize else {}, fold_weights=fold_weights).rebuild(graph)
         folded = folded_nodes(lowered) if fold_weights else set()
         stuck = [n for n in lowered.walk() if isinstance(n.spelling, Unsupported) and n not in folded]
         return lowered, folded, stuck

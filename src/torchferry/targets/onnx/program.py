@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torchferry.errors import Origin
 from torchferry.graph import DType, Graph, Node, Value, dims
 from torchferry.graph.builder import LEAVES
+from torchferry.optimize.folding import main_sources
 
 
 @dataclass(frozen=True)
@@ -52,8 +53,8 @@ class Program:
         self._counts: Counter[str] = Counter()
         self._used = set(graph.outputs)
         for node in graph.walk():
-            if node not in folded:
-                self._used.update(node.needs(), *(subgraph.outputs for subgraph in node.subgraphs()))
+            if node not in folded and node.op not in LEAVES:
+                self._used.update(node.spelling.inputs, *(subgraph.outputs for subgraph in node.subgraphs()))
         weights = self._name_initializers(graph)
         self.body = self._body(graph, interface.output_names)
         self.body.inputs.extend(self._port(value) for value in weights)
@@ -74,19 +75,15 @@ class Program:
         return name
 
     def _name_initializers(self, graph: Graph) -> list[Value]:
-        """A folded weight takes the name of its largest source. Returns the overridable ones."""
-        sources: dict[Node, tuple[Any, str]] = {}
-        for node in graph.walk():
-            if node.op == "Weight" and node.attrs["weight"].name:
-                sources[node] = (node.outputs[0].numel, node.attrs["weight"].name)
-            elif node in self._folded and (named := [sources[x.node] for x in node.needs() if x.node in sources]):
-                sources[node] = max(named, key=lambda source: source[0])
-        stored = [node for node in graph.walk() if node.op in LEAVES]
-        stored += [node for node in graph.walk() if node in self._folded]
+        """A folded weight takes the name of its main source. Returns the overridable ones."""
+        nodes = list(graph.walk())
+        stored = [node for node in nodes if node.op in LEAVES] + [node for node in nodes if node in self._folded]
+        sources = main_sources(stored)
         overridable = []
         for node in stored:
             for value in filter(self._used.__contains__, node.outputs):
-                name = self._fresh(sources[node][1], numbered=False) if node in sources else self._fresh("const")
+                stem = node in sources and sources[node].node.attrs["weight"].name
+                name = self._fresh(stem, numbered=False) if stem else self._fresh("const")
                 self._names[value], self.initializers[name] = name, value
                 if not value.static:
                     overridable.append(value)
