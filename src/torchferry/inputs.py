@@ -146,9 +146,10 @@ def _recorded_specs(call: Call, names: Sequence[str], given: Mapping[str, Any]) 
     for name, tensor in zip(names, call.tensors, strict=True):
         for axis, spec in _by_axis(name, tensor, given.get(name)).items():
             label = _label(spec)
-            if axis in recorded[name] and label:
-                labels.setdefault(recorded[name][axis].root, label)
-            elif axis not in recorded[name] and (label or _hint(spec) == "DYNAMIC"):
+            own = recorded[name].get(axis)
+            if own and label and (hasattr(spec, "root") or (own.scale, own.offset) == (1, 0)):
+                labels.setdefault(own.root, label)
+            elif not own and (label or _hint(spec) == "DYNAMIC"):
                 raise ExportError(
                     f"The ExportedProgram holds axis {axis} of {name!r} at {tensor.shape[axis]}. "
                     "Make it dynamic in torch.export.export, or export the model itself."

@@ -101,6 +101,11 @@ def values_as_numbers(x: Tensor):
     return x.flatten()[:count] * float(x.max()), torch.tensor(x.min().item() * 2.0), int(bool(x.sum() > 0))
 
 
+def unlike_python(x: Tensor):
+    large, (whole, rest) = x.size(0) > 2, divmod(x.size(0), 2)
+    return x * (1.0 // 0.1) + "aXa".count("a") + 2**-1, int(large is True), whole - rest
+
+
 def dtypes_and_devices(x: Tensor):
     y = torch.ones(x.size(0), 1, dtype=x.dtype, device=x.device).to(torch.float64)
     if x.dtype == torch.float32 and x.device.type == "cpu" and x.is_contiguous():
@@ -154,7 +159,18 @@ def resizes(x: Tensor):
 @pytest.mark.parametrize("load", [False, True])
 @pytest.mark.parametrize(
     "function",
-    [containers, size_arithmetic, values_as_numbers, dtypes_and_devices, checks, writes, forks, static_loops, resizes],
+    [
+        containers,
+        size_arithmetic,
+        values_as_numbers,
+        unlike_python,
+        dtypes_and_devices,
+        checks,
+        writes,
+        forks,
+        static_loops,
+        resizes,
+    ],
 )
 def test_straight_code_needs_no_control_flow(function, load):
     script = torch.jit.script(function)
@@ -281,6 +297,11 @@ def test_an_eager_model_calls_scripts():
     proto = check(Outer().eval(), *ROWS, verify=True, do_constant_folding=False)
     assert "inner.0.weight" in [x.name for x in proto.graph.initializer]
     assert (torch.ScriptFunction.__call__, torch.ScriptMethod.__call__) == interpret
+
+
+def test_two_modules_that_are_called_by_their_methods_keep_their_own_weights():
+    first, second = (torch.jit.script(nn.Linear(4, 4)) for _ in range(2))
+    check(lambda x: second.forward(first.forward(x)), *ROWS, do_constant_folding=False)
 
 
 class Counter(nn.Module):

@@ -27,7 +27,8 @@ def borrow(model: Any, args: Any, kwargs: Mapping[str, Any] | None) -> tuple[Mod
     inner = torch_private.compiled_module(model)
     entry = getattr(inner, "forward", None) if isinstance(inner, torch.nn.Module) else inner
     if entry is None:
-        raise ExportError("This TorchScript module has no forward. Pass one of its methods as the model.")
+        methods = torch_private.method_names(torch_private.script_object(inner))
+        raise ExportError(f"This TorchScript module has no forward. Pass one of its methods as the model: {methods}.")
     function = model
     if isinstance(entry, torch_private.SCRIPT_CALLABLES):
         parameters = signature_of(entry).parameters.values()

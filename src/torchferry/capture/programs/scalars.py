@@ -28,7 +28,7 @@ QUERIES = {
     "is_same_size": "equal({0}.shape, {1}.shape)",
 }
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "remainder": "%", "pow": "**"}
-_SYMBOLS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "__is__": "is", "__isnot__": "is not"}
+_SYMBOLS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SYMBOLS |= {"__and__": "&", "__or__": "|", "__xor__": "^", "__lshift__": "<<", "__rshift__": ">>"}
 _MATH = "ceil floor exp expm1 log log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf"
 _METHODS = "append extend insert remove reverse clear copy count pop popitem update setdefault get"
@@ -39,7 +39,13 @@ BUILTINS = {
     **{name: f"math.{name}({{all}})" for name in _MATH.split()},
     **{name: f"{{0}}.{name}({{rest}})" for name in _METHODS.split()},
     **{name: f"list({{0}}.{name}())" for name in ("keys", "values", "items")},
-    **{name: f"{name}({{all}})" for name in ("abs", "len", "list", "dict", "round", "sum", "divmod")},
+    **{name: f"{name}({{all}})" for name in ("abs", "len", "list", "dict", "round", "sum")},
+    "floordiv.float floordiv.int_float floordiv.float_int": "math.floor({0} / {1})",
+    "divmod.int": "({0} // {1}, {0} % {1})",
+    "__is__": "identical({0}, {1})",
+    "__isnot__": "torch.sym_not(identical({0}, {1}))",
+    "count.str": "torch.ops.aten.count.str({all})",  # Its end of -1 is not Python's.
+    "_tensor_to_list": "{0}.tolist()",
     "neg": "-{0}",
     "fabs": "abs({0})",
     "sqrt": "square_root({0})",
@@ -63,15 +69,14 @@ BUILTINS = {
     "__range_length": "range_length({all})",
     "__derive_index": "{1} + {0} * {2}",
     "__round_to_zero_floordiv": "as_int({0} / {1})",
-    "Size _unwrap_optional unchecked_unwrap_optional wait": "{0}",
+    "Size _unwrap_optional unchecked_unwrap_optional": "{0}",
     "add_.t": "operator.iadd({0}, {1})",
     "mul_.t": "operator.imul({0}, {1})",
-    "__getitem__ select.t TupleIndex": "{0}[{1}]",
+    "__getitem__ select.t": "{0}[{1}]",
     "slice.t slice.str": "{0}[{1}:{2}:{3}]",
     "__contains__": "{1} in {0}",
     "Delete": "operator.delitem({0}, {1})",
     "sort": "{0}.sort(reverse={1})",
-    "format": "formatted({all})",
     "str": "str({0})",
     "EnumName": "{0}.name",
     "EnumValue": "{0}.value",
@@ -80,7 +85,6 @@ BUILTINS = {
     "mT": "{0}.mT",
     "broadcast_shapes _infer_size": "list(torch.broadcast_shapes({all}))",
     "__interpolate": "torch.nn.functional.interpolate({all})",
-    "warn Print": "None",
 }
 
 
@@ -134,6 +138,10 @@ def equal(a: Any, b: Any) -> Any:
     return a == b
 
 
+def identical(a: Any, b: Any) -> Any:
+    return a == b if all(isinstance(x, bool | torch.SymBool) for x in (a, b)) else a is b
+
+
 def extreme(choose: Any, *items: Any) -> Any:
     items = tuple(items[0]) if len(items) == 1 else items
     plain = min if choose is torch.sym_min else max
@@ -168,11 +176,15 @@ def new_tensor(data: Any, dtype: int | None, device: Any, requires_grad: bool = 
     return tensor.to(device, natural if dtype is None else dtypes()[dtype])
 
 
+def code_of(option: torch.dtype | torch.layout | torch.memory_format) -> int:
+    """TorchScript holds these as ints, and converts them wherever an operator takes one."""
+    return torch.ops.aten.add.int(option, 0)
+
+
 @functools.cache
 def dtypes() -> dict[int, torch.dtype]:
-    """TorchScript holds a dtype as an int, which any operator's int argument converts to."""
     known = {x for x in vars(torch).values() if isinstance(x, torch.dtype)}
-    return {torch.ops.aten.Int.Scalar(torch.ops.aten.add.int(x, 0)): x for x in known}
+    return {code_of(x): x for x in known}
 
 
 def formatted(template: str, *values: Any) -> str:

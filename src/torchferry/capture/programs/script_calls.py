@@ -83,7 +83,7 @@ class Scripts:
                     self.model.weight_names.setdefault(id(value), prefix + name)
             children = {name: self._mirror(child, prefix + name) for name, child in torch_private.submodules(module)}
             kind = torch_private.type_of(module).annotation_str
-            mirror = self._mirrors[module] = Mirror(kind, values | children | {"": list(children)})
+            mirror = self._mirrors[module] = Mirror(kind, values | children)
             mirror.module, mirror.path = module, path
         return self._mirrors[module]
 

@@ -46,6 +46,10 @@ class Mirror(Record):
     module: Any
     path: str
 
+    def __getitem__(self, key: int | str) -> Mirror:
+        """An entry of a ModuleList or a ModuleDict."""
+        return vars(self)[key] if isinstance(key, str) else [x for x in vars(self).values() if type(x) is Mirror][key]
+
 
 def attributes(module: Any) -> dict[str, Any]:
     """A module's own attributes. Its lists, dicts and objects come as copies."""
@@ -121,7 +125,8 @@ def attribute(owner: Any, name: str, kind: Any) -> Any:
 
 
 def differs(a: Any, b: Any) -> bool:
-    if a is b or isinstance(a, torch_private.ScriptObject | Record):
+    """Whether an attribute that is now `a` needs `b` put back, and can take it."""
+    if a is b or isinstance(b, torch_private.ScriptObject | Record):
         return False
     if type(a) is not type(b) or isinstance(a, torch.Tensor | enum.Enum):
         return True
@@ -167,7 +172,7 @@ def converted(value: Any, kind: Any, size: int | None = None) -> Any:
         case "DictType":
             return {key: converted(x, parts[1]) for key, x in value.items()}
         case "IntType" if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            return torch.ops.aten.add.int(value, 0)
+            return scalars.code_of(value)
         case "DeviceObjType":
             return torch.device(value)
     numbers: dict[str, Callable[[Any], Any]] = {

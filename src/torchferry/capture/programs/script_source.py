@@ -20,7 +20,7 @@ _METHOD_CALL, _CALL_SITE, _FAST_PATH = "torchferry::method", "torchferry::site",
 _INERT_CONTEXTS = ("no_grad", "record_function")
 # Nodes without a schema, in the notation of `scalars.BUILTINS`. {name} is the node's attribute.
 _STRUCTURE = {
-    "prim::ModuleContainerIndex": "vars({0})[str({1} % len(vars({0})['']) if type({1}) is not str else {1})]",
+    "prim::ModuleContainerIndex": "{0}[{1}]",
     "prim::ListConstruct": "[{all}]",
     "prim::TupleIndex": "{0}[{1}]",
     "prim::unchecked_cast": "{0}",

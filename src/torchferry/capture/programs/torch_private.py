@@ -69,6 +69,10 @@ def submodules(module: Any) -> list[tuple[str, Any]]:
     return _C.ModuleDict(module).items()
 
 
+def method_names(module: Any) -> list[str]:
+    return module._method_names()
+
+
 def method_of(module: Any, name: str) -> Any:
     return module._get_method(name)
 
