@@ -7,11 +7,14 @@ Each line is an operator that is refused or wrong. Exits 1 if any is wrong.
 
 import argparse
 import collections
+import functools
+import itertools
 import multiprocessing
 import random
 import re
 import sys
 import warnings
+from typing import NamedTuple
 
 import torch
 from harness import assert_same, eager, exported, run
@@ -26,82 +29,140 @@ _NO_ONE_ANSWER = re.compile(
     r"|fractional_max|lowrank|resize_|multi_head_attention_forward|jiterator|sparse"
 )
 OPERATORS = {op.full_name: op for op in op_db if not _NO_ONE_ANSWER.search(op.full_name)}
+# PyTorch does not say which of several equal elements these choose, unless it is told to be stable.
+_FREE_AT_TIES = frozenset(["topk", "kthvalue", "sort", "argsort"])
+_HALVES = (torch.float16, torch.bfloat16)
+_SECONDS_PER_OPERATOR = 120
 
 
-def cases(op, dtype, count, seed):
-    """Yield (function, example, other values for it) for a seeded choice of samples that eager PyTorch runs."""
+class Verdict(NamedTuple):
+    kind: str  # "ok", "refused" or "WRONG".
+    why: str = ""
+    sample: str = ""
+    enough: int | None = None  # The opset that a refusal asks for.
+
+    def __str__(self):
+        return " ".join(f"{self.kind} {self.sample} {self.why}".split())[:400]
+
+
+class Case:
+    """One sample, as a function of its tensors. `inputs` holds the example, and other values if there are any."""
+
+    def __init__(self, op, draws, spec):
+        self.op, self.leaves, self.spec = op, draws[0], spec
+        self.inputs = [tuple(x.detach().clone().contiguous() for x in xs if torch.is_tensor(x)) for xs in draws]
+
+    def function(self, *tensors):
+        supply = iter(tensors)
+        first, args, kwargs = self.spec.unflatten([next(supply) if torch.is_tensor(x) else x for x in self.leaves])
+        return self.op(first, *args, **kwargs)
+
+    def has_one_answer(self):
+        kwargs = self.spec.unflatten(self.leaves)[2]
+        free = self.op.name in _FREE_AT_TIES and not kwargs.get("stable")
+        return not kwargs.get("dropout_p") and not any(free and _has_ties(args[0]) for args in self.inputs)
+
+    def __str__(self):
+        return str([f"{str(x.dtype)[6:]}{list(x.shape)}" if torch.is_tensor(x) else x for x in self.leaves])
+
+
+def _has_ties(x):
+    return x.unique().numel() < x.numel()
+
+
+def cases(name, dtype, seed=0, among=None):
+    """The samples that eager PyTorch runs, in a seeded order. `among` limits them to the first so many."""
+    op = OPERATORS[name]
 
     def draw(seed):
         torch.manual_seed(seed)
-        samples = [(s.input, s.args, s.kwargs) for s in op.sample_inputs("cpu", dtype, set_seed=False)]
-        samples = [sample for sample in samples if not sample[2].get("dropout_p")]
-        return [pytree.tree_flatten(sample, is_leaf=lambda x: isinstance(x, torch.Size)) for sample in samples]
+        random.seed(seed)
+        return list(itertools.islice(op.sample_inputs("cpu", dtype, set_seed=False), among))
+
+    def flatten(sample):
+        parts = sample.input, sample.args, sample.kwargs
+        return pytree.tree_flatten(parts, is_leaf=lambda x: isinstance(x, torch.Size))
 
     def outline(leaves):
         return [(x.shape, x.dtype) if torch.is_tensor(x) else repr(x) for x in leaves]
 
-    pairs = list(zip(draw(seed), draw(seed + 1), strict=False))
-    for (leaves, spec), (others, _) in random.Random(seed).sample(pairs, min(count, len(pairs))):
-
-        def function(*tensors, leaves=leaves, spec=spec):
-            supply = iter(tensors)
-            first, args, kwargs = spec.unflatten([next(supply) if torch.is_tensor(x) else x for x in leaves])
-            return op(first, *args, **kwargs)
-
-        draws = [leaves, others] if outline(leaves) == outline(others) else [leaves]
+    pairs = list(zip(draw(seed), draw(seed + 1), strict=False)) if dtype in op.supported_dtypes("cpu") else []
+    random.Random(seed).shuffle(pairs)
+    for pair in pairs:
+        (leaves, spec), (others, _) = map(flatten, pair)
         try:
-            inputs = [tuple(x.detach().clone().contiguous() for x in xs if torch.is_tensor(x)) for xs in draws]
-            if all(eager(function, args) for args in inputs):
-                yield function, inputs
+            case = Case(op, [leaves, others] if outline(leaves) == outline(others) else [leaves], spec)
+            runs = case.has_one_answer() and all(eager(case.function, args) for args in case.inputs)
         except (RuntimeError, TypeError):  # A sparse sample, or a view of a larger storage.
-            continue
+            runs = False
+        if runs:
+            yield case
 
 
-def judge(function, inputs, opset, dynamic):
-    """Return ("ok" | "refused" | "WRONG", why). With `dynamic`, axes of equal size share a symbol, and vary."""
+def _compare(proto, function, args):
+    """PyTorch rounds 16-bit floats after each step, so a result that is right for float32 is right too."""
+    got, want = run(proto, args), eager(function, args)
+    try:
+        assert_same(got, want)
+    except AssertionError:
+        if not any(x.dtype in _HALVES for x in args):
+            raise
+        exact = eager(function, tuple(x.float() if x.dtype in _HALVES else x for x in args))
+        assert_same(got, [x.to(y.dtype) for x, y in zip(exact, want, strict=True)])
+
+
+def judge(case, opset, *, dynamic=False):
+    """With `dynamic`, axes of equal size share a symbol, and verification varies them."""
     options = {"opset_version": opset}
     if dynamic:
-        shapes = [{axis: f"n{size}" for axis, size in enumerate(x.shape) if size > 1} for x in inputs[0]]
+        shapes = [{axis: f"n{size}" for axis, size in enumerate(x.shape) if size > 1} for x in case.inputs[0]]
         options |= {"dynamic_shapes": shapes, "verify": True}
     try:
-        proto = exported(function, inputs[0], **options)
-        for args in inputs:
-            assert_same(run(proto, args), eager(function, args))
+        proto = exported(case.function, case.inputs[0], **options)
+        for args in case.inputs:
+            _compare(proto, case.function, args)
     except torchferry.ExportError as error:
         cause = error.blockers[0].cause
-        return "WRONG" if "Verification failed" in cause or "fault in torchferry" in str(error) else "refused", cause
+        if "Verification failed" in cause or "fault in torchferry" in str(error):
+            return Verdict("WRONG", cause, str(case))
+        enough = [int(opset) for opset in re.findall(r"opset_version=(\d+)", str(error))]
+        return Verdict("refused", cause, str(case), max(enough, default=None))
     except Exception as error:
-        return "WRONG", f"{type(error).__name__}: {error}"
-    return "ok", ""
+        return Verdict("WRONG", f"{type(error).__name__}: {error}", str(case))
+    return Verdict("ok")
 
 
-def verdict(name, dtype, opset, *, dynamic=False, count=6, seed=0):
-    """The worst verdict among an operator's samples, or None if it has none in this dtype."""
-    op, worst = OPERATORS[name], None
-    for function, inputs in cases(op, dtype, count, seed) if dtype in op.supported_dtypes("cpu") else ():
-        kind, why = judge(function, inputs, opset, dynamic)
-        leaves = function.__kwdefaults__["leaves"]
-        sample = [f"{str(x.dtype)[6:]}{list(x.shape)}" if torch.is_tensor(x) else x for x in leaves]
-        if kind == "WRONG":
-            return kind, f"{sample} {why}"
-        if not worst or (kind, worst[0]) == ("refused", "ok"):
-            worst = kind, f"{sample} {why}"
-    return worst
+def worst(verdicts):
+    return max(verdicts, key=lambda verdict: ["ok", "refused", "WRONG"].index(verdict.kind), default=None)
 
 
-def in_child(function, *args, **kwargs):
-    """A crash or a hang of the runtime costs only this call."""
+def in_child(function, *args):
+    """The function's result, or a WRONG verdict: a crash or a hang of the runtime costs only this call."""
+    _prepare_to_fork()
     ours, theirs = multiprocessing.Pipe()
-    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(function(*args, **kwargs)))
+    child = multiprocessing.get_context("fork").Process(target=lambda: theirs.send(function(*args)))
     child.start()
     theirs.close()
     try:
-        return ours.recv() if ours.poll(300) else ("WRONG", "timed out")
+        return ours.recv() if ours.poll(_SECONDS_PER_OPERATOR) else Verdict("WRONG", "timed out")
     except EOFError:
-        return "WRONG", "crashed"
+        return Verdict("WRONG", "crashed")
     finally:
         child.kill()
         child.join()
+
+
+@functools.cache
+def _prepare_to_fork():
+    """Import everything once, and not in each child."""
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    judge(next(cases("nn.functional.hardswish", torch.float32)), 20, dynamic=True)
+
+
+def _sweep(name, dtype, settings, options):
+    chosen = list(itertools.islice(cases(name, getattr(torch, dtype), options.seed), options.samples))
+    return [worst(judge(case, opset, dynamic=dynamic) for case in chosen) for opset, dynamic in settings]
 
 
 def main():
@@ -113,23 +174,20 @@ def main():
     parser.add_argument("--samples", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    judge(torch.relu, [(torch.ones(2),)], 20, False)  # Import everything before forking.
-    wrong = 0
-    for dtype in options.dtypes:
-        for opset in options.opsets:
-            for dynamic in (False, True)[: 1 + options.dynamic]:
-                label, tally = f"{dtype} opset {opset}{' dynamic' * dynamic}", collections.Counter()
-                for name in filter(re.compile(options.only).search, OPERATORS):
-                    how = {"dynamic": dynamic, "count": options.samples, "seed": options.seed}
-                    if found := in_child(verdict, name, getattr(torch, dtype), opset, **how):
-                        tally[found[0]] += 1
-                        if found[0] != "ok":
-                            print(name, label, found[0], " ".join(found[1].split())[:400], sep="\t", flush=True)
-                print(f"{label}: {dict(tally)}", flush=True)
-                wrong += tally["WRONG"]
-    sys.exit(bool(wrong))
+    settings = list(itertools.product(options.opsets, (False, True)[: 1 + options.dynamic]))
+    tallies = collections.defaultdict(collections.Counter)
+    for dtype, name in itertools.product(options.dtypes, filter(re.compile(options.only).search, OPERATORS)):
+        found = in_child(_sweep, name, dtype, settings, options)
+        verdicts = [found] * len(settings) if isinstance(found, Verdict) else found
+        for (opset, dynamic), verdict in zip(settings, verdicts, strict=True):
+            if verdict:
+                label = f"{dtype} opset {opset}{' dynamic' * dynamic}"
+                tallies[label][verdict.kind] += 1
+                if verdict.kind != "ok":
+                    print(name, label, verdict, sep="\t", flush=True)
+    for label, tally in tallies.items():
+        print(f"{label}: {dict(tally)}")
+    sys.exit(any(tally["WRONG"] for tally in tallies.values()))
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from torchferry.graph import dims
 from torchferry.graph.builder import Builder
 from torchferry.graph.dims import Dim
 from torchferry.graph.dtypes import DType
+from torchferry.graph.indices import along, merged, resized
 from torchferry.graph.ir import Value
 
 Values: TypeAlias = Sequence[Value]
@@ -16,7 +17,7 @@ Values: TypeAlias = Sequence[Value]
 
 def positions(x: Value, axis: int) -> Value:
     """Each element's index along an axis, in a shape that broadcasts to `x`."""
-    return x.g.arange(x.shape[axis]).unsqueeze(*range(1, x.rank - axis))
+    return along(x.g.arange(x.shape[axis]), axis, x.rank)
 
 
 def doubling(g: Builder, limit: Dim, state: Values, step: Callable[..., Values]) -> Values:
@@ -43,12 +44,12 @@ def scan(combine: Callable[..., Values], *state: Value, axis: int) -> Values:
 
     def step(stride: int | Value, *xs: Value) -> Values:
         if isinstance(stride, int):
-            merged = combine(*(x.slice(axis, 0, size - stride) for x in xs), *(x.slice(axis, stride) for x in xs))
-            return [g.Concat(x.slice(axis, 0, stride), y, axis=axis) for x, y in zip(xs, merged, strict=True)]
+            joined = combine(*(x.slice(axis, 0, size - stride) for x in xs), *(x.slice(axis, stride) for x in xs))
+            return [g.Concat(x.slice(axis, 0, stride), y, axis=axis) for x, y in zip(xs, joined, strict=True)]
         places = g.arange(size)
         back = g.Where(places < stride, places, places - stride)
-        merged = combine(*(g.Gather(x, back, axis=axis) for x in xs), *xs)
-        return [g.Where(positions(first, axis) < stride, x, y) for x, y in zip(xs, merged, strict=True)]
+        joined = combine(*(g.Gather(x, back, axis=axis) for x in xs), *xs)
+        return [g.Where(positions(first, axis) < stride, x, y) for x, y in zip(xs, joined, strict=True)]
 
     return doubling(g, size, state, step)
 
@@ -75,16 +76,15 @@ def bisect(row: Value, queries: Value, goes_right: Callable[[Value, Value], Valu
 def merge_last(x: Value, axes: Sequence[int]) -> Value:
     """Move these axes to the end, and make them one."""
     others = [axis for axis in range(x.rank) if axis not in axes]
-    return x.permute(*others, *axes).reshape(*(x.shape[i] for i in others), dims.prod(x.shape[i] for i in axes))
+    return merged(x.permute(*others, *axes), len(others))
 
 
 def neighbours(x: Value, axis: int, count: Dim | None = None) -> tuple[Value, Value]:
     """All elements but the last, and all but the first. `count` is their number, if there is a simpler form for it."""
-    count = dims.maximum(x.shape[axis] - 1, 0) if count is None else count
-    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+    shape = resized(x.shape, axis, dims.maximum(x.shape[axis] - 1, 0) if count is None else count)
     return x.g.shaped(x.slice(axis, 0, -1), shape), x.g.shaped(x.slice(axis, 1), shape)
 
 
 def prepend(x: Value, fill: float, axis: int) -> Value:
     """Put one more element at the start of an axis."""
-    return x.g.Concat(x.g.full((*x.shape[:axis], 1, *x.shape[axis + 1 :]), fill, x.dtype), x, axis=axis)
+    return x.g.Concat(x.g.full(resized(x.shape, axis, 1), fill, x.dtype), x, axis=axis)
