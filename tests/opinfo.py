@@ -14,6 +14,7 @@ import random
 import re
 import sys
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -33,6 +34,8 @@ OPERATORS = {op.full_name: op for op in op_db if not _NO_ONE_ANSWER.search(op.fu
 _FREE_AT_TIES = frozenset(["topk", "kthvalue", "sort", "argsort"])
 _HALVES = (torch.float16, torch.bfloat16)
 _SECONDS_PER_OPERATOR = 120
+TABLE = Path(__file__).parents[1] / "docs/operators.md"
+POOL = 200  # The table and the quick test choose among this many of an operator's samples, since making them is slow.
 
 
 class Verdict(NamedTuple):
