@@ -82,6 +82,7 @@ def containers(x: Tensor, scale: float = 2, bias: Tensor | None = None):
     items += list(parts.values())
     items.insert(0, items.pop() * scale)
     del items[1]
+    assert isinstance(items, list) and not isinstance(bias, tuple)
     if bias is not None:
         items[0] = items[0] + bias
     return Pair(torch.cat(items[::-1], 1), len(x)), {"keys": len(parts)}

@@ -115,7 +115,10 @@ def as_bool(x: Any) -> Any:
 
 def as_int(x: Any) -> Any:
     x = _number(x)
-    return symbolic_size(x.node.g, x.node.size) if isinstance(x, torch.SymBool) else torch.sym_int(x)
+    if isinstance(x, torch.SymBool):
+        truth: Any = x.node
+        return symbolic_size(truth.g, truth.size)
+    return torch.sym_int(x)
 
 
 def as_float(x: Any) -> Any:

@@ -25,6 +25,8 @@ _CLASSES: dict[str, Any] = {
     "ListType": list,
     "TupleType": tuple,
     "DictType": dict,
+    "AnyListType": list,
+    "AnyTupleType": tuple,
     "AnyType": object,
 }
 

@@ -168,6 +168,8 @@ class _Writer:
                 return f"{inputs[0]}.chunk({node.i('chunks')}, {node.i('dim')})"
             case "prim::CreateObject":
                 return f"{literal(Record)}({literal(node.output().type().annotation_str)})"
+            case "prim::isinstance" if any(map(node.input().type().isSubtypeOf, node.tys("types"))):
+                return "True"
             case "prim::isinstance":
                 return " or ".join(f"has_type({inputs[0]}, {literal(option)})" for option in node.tys("types"))
             case "prim::Enter" | "prim::Exit":
