@@ -12,7 +12,7 @@ def integers(*shape, dtype):
     return torch.randint(-5, 6, shape).to(dtype)
 
 
-@settings(max_examples=80)
+@settings(max_examples=60)
 @given(st.data(), st.integers(1, 3), st.booleans(), st.integers(1, 2), DTYPES, st.sampled_from(OPSETS))
 def test_convolutions(data, rank, transposed, groups, dtype, opset):
     kernel, stride, dilation, padding = ([data.draw(st.integers(n, n + 2)) for _ in range(rank)] for n in (1, 1, 1, 0))

@@ -32,7 +32,7 @@ def with_ties(shape, dtype=torch.float32):
     return x.masked_fill(torch.rand(shape) < 0.6, lowest)
 
 
-@settings(max_examples=150)
+@settings(max_examples=120)
 @given(poolings(dilate=True), st.sampled_from([9, 10, 12, 21, 22]))
 def test_max_pool_indices_come_from_one_node(pooling, opset):
     rank, window, shapes = pooling

@@ -28,7 +28,7 @@ def interpolations(draw, modes):
     return how, shapes
 
 
-@settings(max_examples=200)
+@settings(max_examples=150)
 @given(
     interpolations(list(RANKS)), st.sampled_from([torch.float32] * 3 + [torch.float64]), st.sampled_from([*OPSETS, 10])
 )

@@ -38,7 +38,7 @@ def conv_transpose(
     g: Lowerer, x: Value, w: Value, b: Value | None = None, *, group: int, output_padding: Shape, **attrs: Any
 ) -> Value | None:
     """With dilation, PyTorch allows more output padding than the stride. ONNX Runtime does not."""
-    if has_kernel(g, x) and all(map(operator.lt, output_padding, attrs["strides"])):
+    if has_kernel(g, x) and all(map(dims.lt, output_padding, attrs["strides"])):
         return None
     wide = x.dtype.wide
     y = spread_patches(x.to(wide), w.to(wide), b and b.to(wide), group, filter_window(w, **attrs), output_padding)
@@ -82,7 +82,7 @@ def max_pool(g: Lowerer, x: Value, **attrs: Any) -> Sequence[Value] | None:
             return None
         # A maximum never picks padding, but ONNX Runtime wants less of it than the kernel's size.
         floored = window.floored(sizes)
-        if all(map(operator.lt, floored.pads[len(sizes) :], window.kernel_shape)):
+        if all(map(dims.lt, floored.pads[len(sizes) :], window.kernel_shape)):
             return g.MaxPool(x, **floored._asdict(), outputs=2)
     # A tap in the padding repeats the window's first real one, which changes no maximum.
     indices = [
