@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torchferry.errors import Unsupported
 from torchferry.graph import DType, Node, Value, dims
 from torchferry.graph.dims import Expr, Shape
+from torchferry.graph.reshaping import constant_target
 from torchferry.targets.onnx.schemas import Schema, schema_of
 
 if TYPE_CHECKING:
@@ -46,16 +47,6 @@ def _dtype_of(parameter: str, node: Node, schema: Schema) -> DType:
     if parameter == next(iter(schema.inputs.values())):
         return node.needs()[0].dtype
     return DType.int64 if DType.int64 in schema.types[parameter] else DType.float32
-
-
-def constant_target(x: Value, shape: Shape) -> Shape | None:
-    """A Reshape target without symbols, using 0 and -1, if one is right for every size."""
-    target = [0 if isinstance(s, Expr) and x.shape[i : i + 1] == (s,) else s for i, s in enumerate(shape)]
-    unknown = [i for i, size in enumerate(target) if isinstance(size, Expr)]
-    if len(unknown) == 1 and dims.nonnegative(dims.prod(shape[: unknown[0]] + shape[unknown[0] + 1 :]) - 1):
-        target[unknown[0]] = -1
-    zeros_copy = all(x.shape[i : i + 1] == (0,) for i, size in enumerate(shape) if size == 0)
-    return tuple(target) if zeros_copy and dims.is_static(target) else None
 
 
 def _reshape(opset: int, node: Node, shape: Shape) -> Attributes:
