@@ -36,7 +36,7 @@ def test_extreme_magnitudes_neither_overflow_nor_vanish():
         lambda z, x: (z / z.flip(0), z / x, x / z, z / 2, 2j / z),
         lambda z, x: (z**2, z**-1, z**0, z**0.7, z**x, z**z, 2**z, x**1j),
         lambda z, x: (z @ z.mH, z.T @ z[:, 0], torch.vdot(z[0], z[-1]), torch.einsum("ij,kj,kl->il", z, z, z)),
-        lambda z, x: (F.linear(z, z, z[:, 0]), F.conv1d(z[None], z[:1, :, None], z[0, :1]), z.addcmul(z, z)),
+        lambda z, x: (F.linear(z, z, z[:, 0]), F.conv1d(z[:, None], z[:1, None, :2], z[0, :1]), z.addcmul(z, z)),
         lambda z, x: (torch.cat([z, x]), torch.stack([x, z], 1), z.split([1, 3], 1), z[:, [2, 0]], z[x > 0]),
         lambda z, x: (torch.where(x > 0, z, 2), z.masked_fill(x < 0, 1j), F.pad(z, (1, 2), value=3.0), z.roll(1)),
         lambda z, x: (z.sum(0), z.mean(), z.cumsum(1), z.var(1), z.std(1), torch.linalg.vector_norm(z, dim=1)),

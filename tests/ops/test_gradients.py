@@ -48,9 +48,6 @@ LAYERS = {
     "global_pool": lambda: nn.AdaptiveAvgPool2d(1),
     "avg_pool_divisor": lambda: nn.AvgPool2d((2, 3), divisor_override=5),
     "adaptive_pool": lambda: nn.AdaptiveAvgPool2d((3, 4)),
-    "nearest": lambda: nn.Upsample(scale_factor=2),
-    "bilinear": lambda: nn.Upsample((7, 9), mode="bilinear"),
-    "corners": lambda: nn.Upsample(scale_factor=1.5, mode="bilinear", align_corners=True),
     "attention": lambda: lambda x: F.scaled_dot_product_attention(x, x * 2, x.cos(), is_causal=True),
 }
 
@@ -58,3 +55,8 @@ LAYERS = {
 @pytest.mark.parametrize("kind", LAYERS)
 def test_gradient_inside_forward(kind):
     check(with_gradient(LAYERS[kind]()), R(2, 4, 5, 6), R(3, 4, 8, 6), R(1, 4, 4, 6))
+
+
+@pytest.mark.parametrize("how", [(None, 2), (None, 1.3, "nearest-exact"), ((7, 4), None, "bilinear", True)])
+def test_gradient_of_upsampling(how):
+    check(with_gradient(nn.Upsample(*how)), R(2, 4, 5, 6), R(2, 4, 5, 6))

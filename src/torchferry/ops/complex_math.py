@@ -51,6 +51,14 @@ def cast(g: Builder, z: Any, *_: Any, result: DType, complex_result: bool) -> He
     return z.real.to(result) | z.imag.to(result) if result is DType.bool else z.real
 
 
+@translates_complex("add", "sub", "subtract", "rsub")
+def add(g: Builder, a: Complex, b: Complex, scale: Any = 1, *, alpha: Any = 1, op: str) -> Complex:
+    a, b = (b, a) if op == "rsub" else (a, b)
+    for factor in (scale, alpha):
+        b = b if factor == 1 else b * Complex.of(g, factor, b.dtype)
+    return a + b if op == "add" else a - b
+
+
 @translates_complex("vdot")
 def vdot(g: Builder, a: Complex, b: Complex) -> Complex:
     return (a.conjugate() * b).map(lambda x: g.ReduceSum(x, axes=[0], keepdims=0))
@@ -175,7 +183,7 @@ def _acosh(z: Complex) -> Complex:
 
 
 def _atanh(z: Complex) -> Complex:
-    return _log1p(z) * 0.5 + _log1p(z * -1) * -0.5
+    return (_log1p(z) - _log1p(z * -1)) * 0.5
 
 
 def _rotated(function: Callable[[Complex], Complex]) -> Callable[[Complex], Complex]:

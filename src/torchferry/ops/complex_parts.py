@@ -35,7 +35,7 @@ _LINEAR: dict[tuple[tuple[int, ...], tuple[int, ...]], str] = {
     ((), ()): "zeros empty empty_strided empty_permuted",
     ((1,), ()): "full full_like fill",
     ((2,), ()): "new_full",
-    ((0, 1), ()): "add sub rsub subtract copy slice_scatter select_scatter diagonal_scatter as_strided_scatter",
+    ((0, 1), ()): "copy slice_scatter select_scatter diagonal_scatter as_strided_scatter",
     ((0, 2), ()): "masked_fill masked_scatter index_put _unsafe_index_put put constant_pad_nd pad_sequence",
     ((0, 3), ()): "pad index_fill index_add index_copy scatter.src scatter.value scatter_add",
     ((0, 3, 4), ()): "diff",

@@ -54,6 +54,9 @@ class Complex:
     def __add__(self, other: Complex) -> Complex:
         return Complex(self.real + other.real, self.imag + other.imag)
 
+    def __sub__(self, other: Complex) -> Complex:
+        return Complex(self.real - other.real, self.imag - other.imag)
+
     def __mul__(self, other: Complex | Value | float) -> Complex:
         if not isinstance(other, Complex):
             return Complex(self.real * other, self.imag * other)
