@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from harness import check, exported, operators, run
 
 import torchferry
+from torchferry.ops.registry import COMPLEX_TRANSLATIONS, TRANSLATIONS
 
 R = torch.randn
 FUNCTIONS = """abs angle sgn reciprocal square sqrt rsqrt exp exp2 expm1 log log2 log10 log1p sigmoid sinh cosh tanh
@@ -42,6 +43,7 @@ def test_extreme_magnitudes_neither_overflow_nor_vanish():
         lambda z, x: (z.sum(0), z.mean(), z.cumsum(1), z.var(1), z.std(1), torch.linalg.vector_norm(z, dim=1)),
         lambda z, x: (z == z.conj(), z != x, z == 0, z.bool(), z.any(), z.to(torch.complex128), x.cfloat()),
         lambda z, x: (torch.ones_like(z), z.new_zeros(2), torch.full_like(z, 2 - 1j), torch.zeros(2, dtype=z.dtype)),
+        lambda z, x: (torch.ones_like(z, dtype=x.dtype), z.new_zeros(2, dtype=torch.bool), z.ravel(), z.mT),
         lambda z, x: (torch.polar(x.abs(), x[0]), torch.complex(x[0], x), torch.view_as_real(z)),
     ],
 )
@@ -86,3 +88,18 @@ def test_complex_noise_has_independent_parts_and_unit_power():
 def test_an_operator_without_a_complex_form_is_refused():
     with pytest.raises(torchferry.ExportError, match="linalg_eigvals"):
         exported(torch.linalg.eigvals, (C(3, 3),))
+
+
+def test_every_operator_that_goes_by_parts_has_a_real_translation():
+    derived = (name for name, entry in COMPLEX_TRANSLATIONS.items() if entry.function is None)
+    real = {name.partition(".")[0] for name in TRANSLATIONS}
+    assert [name for name in derived if name.partition(".")[0] not in real] == []
+
+
+def test_real_tensors_keep_their_views_under_real_and_conj():
+    def model(x):
+        base = torch.zeros(4)
+        base.real.conj()[:2] = x
+        return base
+
+    check(model, R(2), R(2))

@@ -19,20 +19,17 @@ from torchferry.ops.values import Complex, parts
 # The places of the arguments that an operator is linear in: all together (addends), and one by one (factors).
 _LINEAR: dict[tuple[tuple[int, ...], tuple[int, ...]], str] = {
     ((0,), ()): """
-        alias detach clone contiguous lift_fresh lift_fresh_copy resolve_conj resolve_neg positive neg negative
-        view.default reshape _unsafe_view _reshape_alias view_as reshape_as flatten unflatten ravel squeeze unsqueeze
-        permute transpose swapaxes swapdims t numpy_T mT movedim moveaxis expand expand_as broadcast_to
-        broadcast_tensors atleast_1d atleast_2d atleast_3d slice narrow select split split_with_sizes unsafe_split
-        unsafe_split_with_sizes tensor_split hsplit vsplit dsplit chunk unsafe_chunk unbind meshgrid as_strided
-        unfold diagonal linalg_diagonal diag diag_embed diagflat block_diag tril triu cat concat concatenate stack
-        hstack vstack dstack repeat tile repeat_interleave.self_int repeat_interleave.self_Tensor flip fliplr flipud
-        roll rot90 fft_fftshift fft_ifftshift index _unsafe_index index_select gather take take_along_dim embedding
-        masked_select reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d
-        replication_pad3d pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im sum mean cumsum trace
-        sum_to_size zeros_like empty_like zero new_zeros new_empty new_empty_strided scalar_tensor
-        slice_backward select_backward diagonal_backward unfold_backward
+        alias detach clone contiguous lift_fresh lift_fresh_copy resolve_conj resolve_neg positive neg view.default
+        reshape _unsafe_view _reshape_alias view_as reshape_as flatten unflatten squeeze unsqueeze permute transpose
+        swapaxes swapdims t numpy_T expand expand_as broadcast_to broadcast_tensors slice narrow select split
+        split_with_sizes unsafe_split unsafe_split_with_sizes tensor_split hsplit vsplit dsplit chunk unsafe_chunk
+        unbind meshgrid as_strided unfold diagonal diag diag_embed diagflat block_diag tril triu cat concat
+        concatenate stack repeat tile repeat_interleave.self_int repeat_interleave.self_Tensor flip roll rot90
+        fft_fftshift fft_ifftshift index _unsafe_index index_select gather take take_along_dim embedding masked_select
+        reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
+        pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im sum mean cumsum trace scalar_tensor
     """,
-    ((), ()): "zeros empty empty_strided empty_permuted",
+    ((), ()): "zeros zeros_like zero new_zeros empty empty_like empty_strided new_empty new_empty_strided",
     ((1,), ()): "full full_like fill",
     ((2,), ()): "new_full",
     ((0, 1), ()): "copy slice_scatter select_scatter diagonal_scatter as_strided_scatter",
@@ -40,7 +37,7 @@ _LINEAR: dict[tuple[tuple[int, ...], tuple[int, ...]], str] = {
     ((0, 3), ()): "pad index_fill index_add index_copy scatter.src scatter.value scatter_add",
     ((0, 3, 4), ()): "diff",
     ((1, 2), ()): "where.self where.ScalarSelf where.ScalarOther where.Scalar",
-    ((), (0, 1)): "mul multiply matmul linalg_matmul mm bmm mv dot inner outer ger kron tensordot cross linalg_cross",
+    ((), (0, 1)): "mul matmul linalg_matmul mm bmm mv dot inner outer ger kron tensordot cross linalg_cross",
     ((), (1,)): "einsum",
     ((0,), (1, 2)): "addmm addmv baddbmm addbmm addr addcmul",
     ((2,), (0, 1)): "linear conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d convolution",
@@ -58,7 +55,7 @@ class ByParts(Translation):
         self, g: Builder, arguments: Arguments, reals: Arguments, result: torch.dtype, real: Translation
     ) -> Any:
         others = {key: x for key, x in arguments.items() if key not in (*self.addends, *self.factors)}
-        if not result.is_complex or any(isinstance(x, complex) for x in others.values()):
+        if (result is torch.bool and self.addends) or any(isinstance(x, complex) for x in others.values()):
             return NotImplemented
         others = {key: _part(x, 0) for key, x in others.items()}  # These give only a shape or a dtype.
         sums: dict[int, Any] = {}
@@ -67,7 +64,7 @@ class ByParts(Translation):
             addends = {key: _part(arguments[key], None if side in sums else side) for key in self.addends}
             chosen = others | addends | factors
             term = real.apply(g, {key: chosen[key] for key in arguments}, reals, result.to_real())
-            if term is NotImplemented:
+            if term is NotImplemented or not result.is_complex:  # A cast to a real dtype keeps the real part.
                 return term
             sums[side] = term if side not in sums else sums[side] - term if power % 4 > 1 else sums[side] + term
         return Complex(sums[0], sums[1]) if isinstance(sums[0], Value) else list(map(Complex, sums[0], sums[1]))
@@ -103,7 +100,8 @@ class Merged(Translation):
             real.apply(g, arguments | {key: read(arguments[key]) for key in range(self.count)}, reals, result.to_real())
             for read in self.readings
         ]
-        return NotImplemented if results[0] is NotImplemented else self.merge(*results)
+        merged = NotImplemented if results[0] is NotImplemented else self.merge(*results)
+        return results[0] if isinstance(merged, Complex) and not result.is_complex else merged
 
 
 def _part(x: Any, side: int | None) -> Any:
