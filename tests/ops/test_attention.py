@@ -103,3 +103,36 @@ def test_fused_encoder_layer(flag):
 def test_multihead_attention_module(need_weights):
     layer = nn.MultiheadAttention(8, 2, batch_first=True).eval()
     check(lambda x, mask: layer(x, x, x, mask, need_weights), padded(2, 5, 1), padded(3, 4, 1), padded(1, 1, 1))
+
+
+@pytest.mark.parametrize("opset", [13, 23])
+def test_a_row_that_only_the_mask_and_causality_together_empty(opset):
+    mask = torch.zeros(3, 3).index_fill(1, torch.tensor([0]), -math.inf)
+    flash = aten._scaled_dot_product_flash_attention_for_cpu
+    check(lambda q, k, v, mask: flash(q, k, v, 0.0, True, attn_mask=mask), (*inputs(2, 3, 3), mask), opset=opset)
+
+
+@pytest.mark.parametrize("opset", [13, 23])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_dtypes(opset, dtype):
+    args = *(x.to(dtype) for x in inputs(2, 3, 5)), mask_with_an_empty_row(3, 5, torch.bool)
+    check(F.scaled_dot_product_attention, args, opset=opset)
+
+
+@pytest.mark.parametrize("opset", [13, 23])
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(3, 8), (5, 8), (5, 2), (3, 5)],
+        [(2, 3, 8), (1, 5, 8), (1, 5, 8), (1, 5)],
+        [(2, 1, 3, 8), (2, 4, 5, 8), (2, 4, 5, 8), (3, 1)],
+        [(2, 2, 2, 3, 8), (2, 2, 5, 8), (2, 5, 8), (2, 1, 3, 5)],
+    ],
+)
+def test_ranks_and_broadcasting(opset, shapes):
+    check(F.scaled_dot_product_attention, tuple(map(R, shapes)), opset=opset)
+
+
+@pytest.mark.parametrize("opset", [13, 23])
+def test_no_keys(opset):
+    check(F.scaled_dot_product_attention, inputs(2, 3, 5), inputs(2, 3, 0), opset=opset)

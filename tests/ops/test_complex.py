@@ -64,6 +64,7 @@ def test_writes_reach_the_base_through_lazy_conjugates_and_parts():
         lazy[1:].mul_(1 + 1j)
         z.real[:, 0] = 5
         lazy.imag.add_(1)
+        lazy[:, ::2] = 3 - 1j
         torch.view_as_complex(x).mul_(z)
         return z, lazy, x
 

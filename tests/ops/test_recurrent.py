@@ -34,7 +34,7 @@ def test_layers_at_other_sizes(kind, opset, bias):
 
 
 @each_layer
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
 def test_given_states(kind, dtype):
     layer = LAYERS[kind](num_layers=2, bidirectional=True, dtype=dtype)
     check(with_states(layer), *((R(t, b, 3, dtype=dtype), *states(layer, b)) for t, b in [(5, 2), (1, 3)]))

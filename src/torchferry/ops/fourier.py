@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
-from torchferry.graph.indices import cropped
+from torchferry.graph.indices import cropped, merged
 from torchferry.ops.complex_math import divide, view_as_real
 from torchferry.ops.registry import Ints, translated, translates, translates_complex
 from torchferry.ops.values import Complex, Held, from_parts, parts
@@ -152,15 +151,18 @@ def centred_stft(
 
 
 def _overlap_add(frames: Value, hop: int) -> Value:
-    """Sum (..., count, size) frames that start `hop` apart. Hop-sized pieces need only padding and adding."""
+    """Sum (..., count, size) frames that start `hop` apart.
+
+    Row i holds every frame's i-th piece of `hop` samples. Reading the rows back one piece too short moves
+    each a piece further than the one before, which is where it belongs.
+    """
     g, (*batch, count, size) = frames.g, frames.shape
-    pieces = math.ceil(g.fixed(size) / hop)
-    frames = translated("constant_pad_nd", frames, [0, pieces * hop - size], 0.0)
-    shifted = [
-        translated("constant_pad_nd", frames.slice(-1, i * hop, (i + 1) * hop), [0, 0, i, pieces - 1 - i], 0.0)
-        for i in range(pieces)
-    ]
-    return sum(shifted[1:], shifted[0]).reshape(*batch, (count + pieces - 1) * hop)
+    pieces = dims.ceildiv(size, hop)
+    span = (count + pieces - 1) * hop
+    rows = translated("constant_pad_nd", frames, [0, pieces * hop - size], 0.0).reshape(*batch, count, pieces, hop)
+    rows = translated("constant_pad_nd", rows.swap(-3, -2), [0, 0, 0, pieces], 0.0)
+    rows = cropped(merged(rows, len(batch)), len(batch), pieces * span).reshape(*batch, pieces, span)
+    return g.ReduceSum(rows, axes=[len(batch)], keepdims=0)
 
 
 @translates_complex("istft")
