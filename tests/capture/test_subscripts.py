@@ -27,6 +27,7 @@ MODELS = {
     "assign a slice": lambda x, n: written(x, slice((x[:, 0] > 0).sum()), x[x[:, 0] > 0]),
     "assign a column": lambda x, n: written(x, (..., slice(n, None)), x[None, :, :1]),
     "assign a number": lambda x, n: written(x.long(), (x.shape[0] - 1, n), 2.5),
+    "lists": lambda x, n: (x[[0, x.shape[0] - 1]], written(y := x[x[:, 0] > 0], (..., [1, 0]), y[:, :2])),
     "through a view": through_a_view,
 }
 

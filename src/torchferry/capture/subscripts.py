@@ -24,19 +24,23 @@ class Subscripts(TorchFunctionMode):
         sizes = [size for value in assigned if isinstance(value, torch.Tensor) for size in value.shape]
         if not any(map(_is_dynamic, [*items, *sizes])) or not all(map(_is_plain, items)):
             return func(*args)
-        view, indices = _basic_part(x, items)
+        view, indices = _basic_part(x, [_as_tensor(item, x) if isinstance(item, list) else item for item in items])
         if func is _GET:
             return aten.index(view, indices) if indices else view
         return _assign(view, indices, *assigned)
 
 
 def _is_dynamic(item: Any) -> bool:
+    if isinstance(item, list):
+        return any(map(_is_dynamic, item))
     if isinstance(item, slice):
         return any(isinstance(bound, torch.Tensor) for bound in (item.start, item.stop, item.step))
     return isinstance(item, torch.SymInt)
 
 
 def _is_plain(item: Any) -> bool:
+    if isinstance(item, list):
+        return bool(item) and all(type(number) in (int, torch.SymInt) for number in item)
     if isinstance(item, torch.Tensor):
         return item.ndim > 0 or _is_number(item)
     return item is None or item is ... or isinstance(item, slice) or _is_number(item)
@@ -56,7 +60,13 @@ def _number(item: Any) -> Any:
     return item.item() if isinstance(item, torch.Tensor) else item
 
 
-def _basic_part(x: torch.Tensor, items: tuple[Any, ...]) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
+def _as_tensor(numbers: list[Any], like: torch.Tensor) -> torch.Tensor:
+    if _is_dynamic(numbers):
+        return torch.cat([like.new_full((1,), number, dtype=torch.int64) for number in numbers])
+    return torch.tensor(numbers, device=like.device)
+
+
+def _basic_part(x: torch.Tensor, items: list[Any]) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
     """The view that a key's numbers, slices and Nones select, and the tensors that then index it."""
     unnamed = x.ndim - sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
     axis, skipped = 0, 0

@@ -17,16 +17,16 @@ def reshape_to_empty(g: Lowerer, x: Value, *, shape: Shape) -> Value | None:
 
     def copies_wrongly(axis: int) -> bool:
         size, old = shape[axis], x.shape[axis] if axis < x.rank else 1
-        if isinstance(size, int):
-            return size == 0 and old != 0
-        if all(symbol.name for symbol in size.symbols) or dims.nonnegative(size - 1):
+        if all(symbol.name for symbol in dims.symbols_of(size)) or dims.nonnegative(size - 1):
             return False  # An empty input axis makes the run fail instead; see docs/limits.md.
         return old != filled and old % size != 0
 
-    if constant_target(x, shape) is not None or not any(map(copies_wrongly, range(len(shape)))):
+    if constant_target(x, shape) is not None:
         return None
     if count == 0:
         return g.full(shape, 0, x.dtype)
+    if not any(map(copies_wrongly, range(len(shape)))):
+        return None
     # Go by way of a shape whose every size is 0 when there are no elements.
     flat = g.shaped(g.Flatten(x, axis=0), (1, count)).squeeze(0)
     return flat.expand(*[filled] * (len(shape) - 1), count).reshape(*shape)
