@@ -94,12 +94,14 @@ _UPSAMPLING = {
 
 
 @translates(*_UPSAMPLING)
-def upsample_backward(g: Builder, grad: Value, sizes: Sequence[Dim], shape: Sequence[Dim], *rest: Any, op: str) -> Value:
+def upsample_backward(
+    g: Builder, grad: Value, sizes: Sequence[Dim], shape: Sequence[Dim], *rest: Any, op: str
+) -> Value:
     corners, scales = rest[: -len(sizes)], rest[-len(sizes) :]
     return _transposed(grad, shape[2:], lambda x, i: translated(_UPSAMPLING[op], x, [sizes[i]], *corners, scales[i]))
 
 
-def _framed(x: Value, starts: Ints, sizes: Sequence[Dim]) -> Value:
+def _framed(x: Value, starts: Sequence[Dim], sizes: Sequence[Dim]) -> Value:
     """Cut the last axes to `sizes` from `starts`, with zeros where they are too short."""
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True), x.rank - len(sizes)):
         missing = dims.maximum(start + size - x.shape[axis], 0)
@@ -124,17 +126,17 @@ def convolution_backward(
     wanted: Sequence[bool],
 ) -> list[Value | None]:
     count = weight.rank - 2
-    stride, padding, dilation = (per_axis(values, count) for values in (stride, padding, dilation))
+    steps, edges, gaps = (per_axis(values, count) for values in (stride, padding, dilation))
     zeros = [0] * count
-    pads, starts = (padding, zeros) if transposed else (zeros, padding)
-    spread = translated("convolution", grad, weight, None, stride, pads, dilation, not transposed, zeros, groups)
+    pads, starts = (edges, zeros) if transposed else (zeros, edges)
+    spread = translated("convolution", grad, weight, None, steps, pads, gaps, not transposed, zeros, groups)
 
     # The weight's gradient is a convolution that sums over the batch, with strides and dilations exchanged.
     image, kernel = (grad, x) if transposed else (x, grad)
     batch, channels, *sizes = image.shape
     image = image.reshape(batch, groups, channels // groups, *sizes).swap(0, 2)
     image = image.reshape(channels // groups, groups * batch, *sizes)
-    taps = translated("convolution", image, kernel.swap(0, 1), None, dilation, padding, stride, False, zeros, groups)
+    taps = translated("convolution", image, kernel.swap(0, 1), None, gaps, edges, steps, False, zeros, groups)
     results = [
         _framed(spread, starts, x.shape[2:]),
         _framed(taps.swap(0, 1), zeros, weight.shape[2:]),

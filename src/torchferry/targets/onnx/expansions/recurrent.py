@@ -51,10 +51,21 @@ def _next_state(op: str, fed: Value, fed_back: Value, state: Sequence[Value], ac
 
 @expands("RNN", "GRU", "LSTM", "ProjectedLSTM")
 def recurrent_as_loop(
-    g: Lowerer, *inputs: Any, hidden_size: int, activations: Sequence[str] = ("Tanh",), **_: Any
+    g: Lowerer,
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    h: Value | None = None,
+    c: Value | None = None,
+    projection: Value | None = None,
+    *,
+    hidden_size: int,
+    activations: Sequence[str] = ("Tanh",),
+    **_: Any,
 ) -> list[Value] | None:
     op = g.node.op
-    x, w, r, bias, lengths, h, c, projection = (*inputs, *[None] * 5)[:8]
     if x.dtype is not DType.float64 and not projection:  # ONNX Runtime lists float64 kernels, which only raise.
         return None
     steps, batch, _features = x.shape
