@@ -21,7 +21,11 @@ OPTION = onnx.defs.OpSchema.FormalParameterOption
 
 def runnable_types(schema, kernels):
     """For each type parameter, the dtypes that both the standard and ONNX Runtime allow."""
-    matching = [k for k in kernels if k.version_range[0] <= schema.since_version <= k.version_range[1]]
+    since = schema.since_version
+    # A kernel without a last version serves only the version that it starts at.
+    matching = [
+        k for k in kernels if k.version_range[0] == since or k.version_range[0] < since <= k.version_range[1] < 1000
+    ]
     types = {}
     for constraint in schema.type_constraints:
         name, allowed = constraint.type_param_str, set(constraint.allowed_type_strs)

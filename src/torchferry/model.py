@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchferry.torch_private import without_modes
+from torchferry.torch_private import keeping_write_count, without_modes
 
 _LARGEST_COPIED_BUFFER = 2**18  # Elements. Larger ones are copied only once they are seen written.
 
@@ -59,6 +59,8 @@ class Model:
 
     def _keep_contents(self, tensor: torch.Tensor) -> None:
         saved = tensor.detach().clone()
+        if not tensor.is_inference():
+            self._undo.enter_context(keeping_write_count(tensor))
 
         def restore() -> None:
             if tensor.shape != saved.shape:

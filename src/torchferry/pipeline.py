@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -14,9 +13,11 @@ import torch
 
 from torchferry import files, torch_private
 from torchferry.capture import capture
+from torchferry.capture.conditions import Condition
 from torchferry.errors import Blocker, ExportError
-from torchferry.graph import Graph, dims
+from torchferry.graph import DType, Graph, dims
 from torchferry.graph.dims import Symbol
+from torchferry.heap import old_objects_frozen
 from torchferry.inputs import Call, axis_index, declare_axes, port_names
 from torchferry.model import Model
 from torchferry.ops.values import tensor_of
@@ -40,10 +41,7 @@ def exclusively() -> Iterator[None]:
     with _turn, contextlib.ExitStack() as restore:
         _this_thread.exporting = True
         restore.callback(setattr, _this_thread, "exporting", False)
-        # One full collection walks every object of torch and its libraries, and outlasts a small export.
-        if not gc.get_freeze_count():
-            gc.freeze()
-            restore.callback(gc.unfreeze)
+        restore.enter_context(old_objects_frozen())
         yield
 
 
@@ -57,6 +55,7 @@ class Pipeline:
         self.extra_inputs = [
             self.tensors_of(f"verify_inputs[{n}]", args) for n, args in enumerate(options.verify_inputs)
         ]
+        self.nonempty: list[Symbol] = []
         self.capture()
 
     def capture(self) -> None:
@@ -64,7 +63,7 @@ class Pipeline:
         self.captured = capture(
             self.model, self.call, self.input_names, self.axes, overridable_weights=options.overridable_weights
         )
-        graph = self.captured.graph
+        graph = _failing_when_empty(self.captured.graph, self.nonempty) if self.nonempty else self.captured.graph
         names = port_names(
             "output_names", options.output_names, _names(self.captured.output_paths, "output"), self.input_names
         )
@@ -163,8 +162,7 @@ class Pipeline:
         while True:
             try:
                 return self._save(destination, opset, external_data, verify)
-            except _MustBeStatic as axes:
-                self.axes.fix(*axes.args)
+            except _AxesChanged:
                 self.capture()
 
     def _save(
@@ -191,17 +189,47 @@ class Pipeline:
 
             verifier = Verifier(self.model, self.call, self.axes, self.captured, self.interface.output_names, runner_of)
             if not self._settled and (unsettled := list(verifier.unsettled())):
+                if empty := _only_when_empty(unsettled):
+                    self.nonempty += empty
+                    raise _AxesChanged
                 if optional := self.axes.optional & dims.symbols_of(*(c.holds for c in unsettled if c.on_input_sizes)):
-                    raise _MustBeStatic(optional)
+                    self.axes.fix(optional)
+                    raise _AxesChanged
                 raise ExportError([condition.blocker for condition in unsettled], opset)
             self._settled = True
             found = verifier.verify(self.extra_inputs) if verify else None
+            for symbol in self.nonempty if found else ():
+                found.notes.append(
+                    f"When {symbol.name!r} is 0 the model's result has another form, and the file raises an error."
+                )  # type: ignore[union-attr]
             del verifier  # Windows cannot move a file that the runtime has mapped.
         return program, found
 
 
-class _MustBeStatic(Exception):
-    """The model fixes these Dim.AUTO axes."""
+class _AxesChanged(Exception):
+    """The model needs other ranges for its axes, and must be captured again."""
+
+
+def _only_when_empty(conditions: Sequence[Condition]) -> list[Symbol]:
+    """Raise to 1 the lowest size of each axis that is all that keeps one of these conditions from holding."""
+    found = []
+    for holds in (c.holds for c in conditions if c.holds is not None and c.on_input_sizes):
+        symbols = sorted((s for s in holds.symbols if s.low == 0), key=lambda s: s.serial)
+        if symbols and dims.substitute(holds, {symbol: symbol.expr + 1 for symbol in symbols}) == 1:
+            found += symbols
+            for symbol in symbols:
+                symbol.low = 1
+    return found
+
+
+def _failing_when_empty(graph: Graph, symbols: Sequence[Symbol]) -> Graph:
+    """Make the run fail on an empty axis, by an index out of range, where it would give a wrong answer."""
+    first, *others = graph.outputs
+    g = first.g
+    for value, axis, size in map(g.source, symbols):
+        empty = g.Equal(g.Shape(value).select(0, axis), dims.substitute(size, dict.fromkeys(symbols, 0)))
+        first = g.Gather(first.unsqueeze(0), empty.to(DType.int64), axis=0)
+    return Graph(graph.inputs, [first, *others], g.root)
 
 
 def _names(paths: Sequence[tuple[Any, ...]], stem: str) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -15,8 +16,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 Overload: TypeAlias = torch._ops.OpOverload
 no_torch_function = torch._C._disabled_torch_function_impl
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
+keeping_write_count = torch.autograd._unsafe_preserve_version_counter
 without_modes = _disable_current_modes
-tree_map = _pytree.tree_map
+tree_map, tree_flatten, tree_unflatten = _pytree.tree_map, _pytree.tree_flatten, _pytree.tree_unflatten
 
 
 class DispatchMode(TorchDispatchMode):
@@ -60,10 +62,15 @@ def reference_decomposition(overload: Overload) -> Callable[..., Any] | None:
     return decomposition_table.get(overload)
 
 
-def wrapper(cls: type[Any], like: torch.Tensor, sizes: Sequence[Any]) -> Any:
+def higher_order_function(name: str) -> Any:
+    """`torch.cond`, `while_loop`, `scan` or `map`, if it has been imported."""
+    return getattr(sys.modules.get(f"torch._higher_order_ops.{name}"), name, None)
+
+
+def wrapper(cls: type[Any], like: torch.Tensor, sizes: Sequence[Any], strides: Sequence[Any]) -> Any:
     # Without a storage size, PyTorch would work one out by asking whether each size is zero.
     return torch.Tensor._make_wrapper_subclass(
-        cls, sizes, like.stride(), dtype=like.dtype, device=like.device, storage_size=0
+        cls, sizes, strides, dtype=like.dtype, device=like.device, storage_size=0
     )
 
 
@@ -88,11 +95,9 @@ def tree_children(node: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]]
     return keys, children, lambda new: entry.unflatten_fn(new, context)
 
 
-@contextlib.contextmanager
-def whole_operators() -> Iterator[None]:
-    """Let composite operators such as `linear` reach a dispatch mode undecomposed."""
-    with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
-        yield
+def whole_operators() -> contextlib.AbstractContextManager[Any]:
+    """Let composite operators such as `linear` reach a dispatch mode undecomposed. Autograd is off inside."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
 
 
 @contextlib.contextmanager

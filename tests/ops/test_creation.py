@@ -15,12 +15,10 @@ MAKERS = {
     "hamming": lambda n: (torch.hamming_window(n), torch.hamming_window(n, False, 0.6, 0.3)),
     "others": lambda n: (torch.bartlett_window(n), torch.blackman_window(n), torch.kaiser_window(n, False, 7.0)),
 }
-# Their schemas take a plain int, so PyTorch asks for the size's value before the operator is seen.
-_FROZEN_BY_PYTORCH = ("linspace", "integer_linspace", "logspace", "hann", "hamming", "others")
 
 
 @pytest.mark.parametrize("opset", [9, 20])
-@pytest.mark.parametrize("name", [name for name in MAKERS if name not in _FROZEN_BY_PYTORCH])
+@pytest.mark.parametrize("name", MAKERS)
 def test_dynamic_size(name, opset):
     check(lambda x: MAKERS[name](x.shape[0]), *map(torch.ones, (5, 8, 2, 1, 0)), opset=opset)
 

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
 from torchferry.errors import Unsupported
 from torchferry.graph import Builder, DType, Node, Value, dims
+from torchferry.graph.indices import spliced
+from torchferry.graph.ir import serials
 from torchferry.graph.shapes.layout import slice_bounds
 from torchferry.ops.values import Complex, Held, from_parts, parts
 
@@ -23,6 +26,8 @@ class Slot:
     replay: Callable[[Held], Held] | None = None
     derived_from: Held | None = None  # The parent's value when `held` was made.
     external: bool = False  # True for the user's own tensors.
+    twins: Sequence[tuple[Slot, Any]] = ()  # Tensors that this one may be, and the branch that decides that.
+    born: int = field(default_factory=serials.__next__)
 
     @property
     def root(self) -> Slot:
@@ -51,6 +56,18 @@ class Slot:
             new = _updated(g, slot.parent.read(), slot.replay, new)
             slot = slot.parent
         slot.held = new
+
+
+@dataclass(eq=False)
+class Journal:
+    """What tensors held before a branch or a loop wrote to them: the value, the real tensor and its copy."""
+
+    before: dict[Slot, tuple[Held, torch.Tensor, torch.Tensor]] = field(default_factory=dict)
+    reshaped: bool = False
+    born: int = field(default_factory=serials.__next__)
+
+    def covers(self, slot: Slot) -> bool:
+        return slot.external or slot.born < self.born
 
 
 def _updated(g: Builder, base: Held, replay: Callable[[Held], Held], new: Held) -> Held:
@@ -102,8 +119,7 @@ def _undone(g: Builder, old: Value, steps: list[Value], new: Value) -> Value:
             start, new = dims.select(dims.lt(index, 0), index + old.shape[axis], index), new.unsqueeze(axis)
         case _:
             return new.reshape(*old.shape)
-    pieces = [old.slice(axis, 0, start), new, old.slice(axis, start + new.shape[axis])]
-    return g.shaped(g.Concat(*[p for p in pieces if p.shape[axis] != 0] or [old], axis=axis), old.shape)
+    return spliced(old, axis, start, new)
 
 
 def _scattered(g: Builder, base: Held, replay: Callable[[Held], Held], new: Held) -> Held:

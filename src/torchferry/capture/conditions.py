@@ -1,16 +1,21 @@
-"""The builder used during capture. It knows the example's sizes, and notes each use made of them."""
+"""The builder used during capture. It knows the example's sizes, and answers for each use made of them."""
 
 from __future__ import annotations
 
 import ast
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple, Protocol
+
+import torch
 
 from torchferry.capture import sites
 from torchferry.errors import Blocker, Origin
-from torchferry.graph import Builder, Dim, dims
+from torchferry.graph import Builder, Dim, Value, dims
 from torchferry.graph.dims import Expr, Symbol
+
+_MOST_CASES = 8  # A number with no more values than this may be tried at each.
 
 
 @dataclass(frozen=True)
@@ -23,71 +28,131 @@ class Condition:
 
     @property
     def on_input_sizes(self) -> bool:
-        return self.holds is not None and all(symbol.name for symbol in self.holds.symbols)
+        return self.holds is not None and is_input_size(self.holds)
+
+
+def is_input_size(size: Dim) -> bool:
+    return all(symbol.name for symbol in dims.symbols_of(size))
+
+
+@dataclass(eq=False)
+class Example:
+    """A value for each symbol. A speculative one is not the user's, so real tensors need not fit it."""
+
+    sizes: dict[Symbol, int]
+    speculative: bool = False
+    stand_ins: dict[Any, torch.Tensor] = field(default_factory=dict)
+    cache: dict[Expr, int | None] = field(default_factory=dict)
+
+    def adopt(self, other: Example) -> None:
+        for symbol, size in other.sizes.items():
+            self.sizes.setdefault(symbol, size)
+
+
+class Place(NamedTuple):
+    stack: list[sites.Step]
+    origin: Origin
+
+
+class Converter(Protocol):
+    def fork(self, holds: Expr) -> str | None:
+        """Take both sides of a condition, or say why that cannot be done in this run."""
+
+    def frozen(self, stack: Sequence[sites.Step]) -> None:
+        """Try to keep symbolic, in the next run, the number that is being frozen."""
 
 
 class CaptureBuilder(Builder):
-    def __init__(self, example: dict[Symbol, int]) -> None:
+    converter: Converter
+
+    def __init__(self, example: dict[Symbol, int], original: Callable[[Origin], Origin]) -> None:
+        """`original` maps a line of generated source to the user's."""
         super().__init__()
-        self.example = dict(example)
+        self.original = original
+        self.example = Example(dict(example))
         self.conditions: dict[Any, Condition] = {}
-        self.harmless: dict[Expr, None] = {}  # Conditions shown not to matter; verification tries both sides.
+        self.probed: dict[Dim, None] = {}  # Settled conditions, whose two sides verification tries.
+        self.assumed: tuple[Dim, ...] = ()  # The conditions of the branches being recorded.
+        self.autograd = False  # True if the model takes gradients.
+        self.rehearsing = False  # True while only the example's results are wanted, and no graph.
         self.top: FrameType | None = None  # The frame that calls the model, while it runs.
         self.modules = [""]
-        self._examples: dict[Expr, int | None] = {}
+        # Numbers that C++ took as plain ones, and where. The operator that it then calls may get them back.
+        self.deferred: list[tuple[Any, Place]] = []
 
     def example_of(self, size: Dim) -> int | None:
         """What a size is for the example, or None if a symbol of it was never seen in a result."""
         if isinstance(size, int):
             return size
-        if self._examples.get(size) is None:
-            value = dims.substitute(size, self.example)
-            self._examples[size] = value if isinstance(value, int) else None
-        return self._examples[size]
+        cache = self.example.cache
+        if cache.get(size) is None:
+            value = dims.substitute(size, self.example.sizes)
+            cache[size] = value if isinstance(value, int) else None
+        return cache[size]
+
+    def note_sizes(self, value: Value, real: tuple[int, ...]) -> None:
+        """Learn the example's value of each symbol that first appears in this shape."""
+        for size, actual in zip(value.shape, real, strict=False):
+            if isinstance(size, Expr) and isinstance(size.atom, Symbol):
+                self.example.sizes.setdefault(size.atom, actual)
 
     def here(self) -> Origin:
         frame = sites.user_frame(self.top)
         if frame is None:
             return Origin(module=self.modules[-1])
-        return Origin(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname, self.modules[-1])
+        return self.original(
+            Origin(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname, self.modules[-1])
+        )
+
+    def place(self) -> Place:
+        return Place(sites.stack(self.top), self.here())
 
     def require(self, condition: Dim) -> None:
-        # After a branch, this line may not run for inputs on the branch's other side.
+        # After a branch that was only followed, this line may not run for inputs on its other side.
         if not self.conditions:
             super().require(condition)
 
-    def _seen(self, size: Expr) -> int:
+    def _seen(self, size: Dim) -> int:
         value = self.example_of(size)
         return super().fixed(size) if value is None else value
 
-    def decide(self, condition: Dim) -> bool:
-        if isinstance(condition, int):
-            return bool(condition)
+    def _known(self, condition: Dim) -> bool | None:
+        """The answer, if nothing need be noted about it."""
+        if not self.top or self.rehearsing:
+            return bool(self._seen(condition))
+        for form in (condition, dims.substitute(condition, {})):  # Ranges may have narrowed since it was made.
+            if isinstance(form, int):
+                return bool(form)
+            if form in self.assumed or 1 - form in self.assumed:
+                return form in self.assumed
+        return None
+
+    def decide(self, condition: Dim, obstacle: str | None = None) -> bool:
+        if (answer := bool(condition) if isinstance(condition, int) else self._known(condition)) is not None:
+            return answer
         answer = bool(self._seen(condition))
         holds = condition if answer else 1 - condition
         assert isinstance(holds, Expr)
-        if all(symbol.name for symbol in holds.symbols):
-            cause = f"What happens here depends on whether {describe(holds)}, as it is for the example."
-            remedy = "Limit the axis with Dim(min=, max=), make it static, or write this line without the branch."
-        else:
-            cause, remedy = (
-                "What happens here depends on a tensor's values.",
-                "Compute both sides and choose with torch.where.",
+        if obstacle := obstacle or self.converter.fork(holds):
+            subject = f"whether {describe(holds)}" if is_input_size(holds) else "a tensor's values"
+            cause = f"What happens here depends on {subject}, and cannot become an If: {obstacle.rstrip('.')}."
+            remedy = (
+                "Limit the axis with Dim(min=, max=), or make it static."
+                if is_input_size(holds)
+                else "Compute both sides, and choose with torch.where."
             )
-        self.depend(holds, cause, remedy, frozen=False)
+            self.depend(holds, cause, remedy, frozen=False)
         return answer
 
     def test(self, condition: Dim) -> bool:
         """Answer Python code that takes the truth of a condition."""
-        if isinstance(condition, Expr) and self.top:
-            condition = dims.substitute(condition, {})  # Ranges may have narrowed since it was made.
-        if isinstance(condition, int) or not self.top:
-            return bool(self.example_of(condition))
+        if (answer := self._known(condition)) is not None:
+            return answer
         stack = list(sites.frames(self.top))
         if stack and (answer := sites.settled_by_later_operand(stack[0])) is not None:
-            self.harmless[condition] = None
+            self.probed[condition] = None
             return answer
-        for depth, frame in enumerate(stack):
+        for depth, frame in enumerate(() if self.example.speculative else stack):
             if (test := sites.checked_test(frame)) and not any(map(sites.may_catch, stack[depth:])):
                 answer = bool(self._seen(condition))
                 if depth == 0 and _is_one_condition(test):
@@ -95,31 +160,66 @@ class CaptureBuilder(Builder):
                 return answer
         return self.decide(condition)
 
+    def pick(self, size: Dim, low: int, high: int) -> int:
+        """Branch on a number, in halves, until it is known. Outside these bounds the model would fail."""
+        known_low, known_high = dims.interval(size)
+        low, high = int(max(low, known_low)), int(min(high, known_high))
+        while low < high:
+            middle = (low + high + 1) // 2
+            low, high = (middle, high) if self.decide(dims.ge(size, middle)) else (low, middle - 1)
+        return low
+
+    def by_cases(self, size: Dim) -> int | None:
+        """A size's value, by branching, if it has only a few."""
+        if isinstance(size, int) or not self.top or self.rehearsing:
+            return self._seen(size)
+        low, high = dims.interval(size)
+        switches = {atom: atom.expr for atom in size.atoms()}
+        if low == high or (len(switches) <= 3 and all(dims.interval(x) == (0, 1) for x in switches.values())):
+            chosen = {atom: int(self.decide(x)) for atom, x in switches.items()} if low < high else {}
+            return self._seen(size.map(chosen.__getitem__)) if chosen else int(low)
+        return self.pick(size, int(low), int(high)) if high - low < _MOST_CASES else None
+
     def fixed(self, size: Dim) -> int:
-        if isinstance(size, int):
-            return size
+        value = self.by_cases(size)
+        return self.freeze(size) if value is None else value
+
+    def freeze(self, size: Dim, obstacle: str = "is used as a plain number here", place: Place | None = None) -> int:
         value = self._seen(size)
-        if isinstance(holds := dims.eq(size, value), Expr):
-            if all(symbol.name for symbol in size.symbols):
-                cause = f"The dynamic size {size} is used as a plain number here, which would freeze it at {value}."
-                remedy = "Use x.shape[i] with tensor operations, or make that axis static."
-            else:
-                cause = f"A number that depends on a tensor's values is used here, which would freeze it at {value}."
-                remedy = "Keep it a tensor."
-            self.depend(holds, cause, remedy, frozen=True)
+        if isinstance(holds := dims.eq(size, value), Expr) and self._known(holds) is None:
+            subject = (
+                f"The dynamic size {size}" if is_input_size(size) else "A number that depends on a tensor's values"
+            )
+            remedy = "Make that axis static, or use tensor operations." if is_input_size(size) else "Keep it a tensor."
+            self.depend(holds, f"{subject} {obstacle}. That would freeze it at {value}.", remedy, place=place)
         return value
 
-    def depend(self, holds: Expr | None, cause: str, remedy: str, *, frozen: bool = True) -> None:
-        if self.top:
-            origin = self.here()
-            self.conditions.setdefault((holds, origin[:2]), Condition(holds, frozen, Blocker(cause, remedy, origin)))
+    def depend(
+        self, holds: Expr | None, cause: str, remedy: str, *, frozen: bool = True, place: Place | None = None
+    ) -> None:
+        if not self.top or self.rehearsing:
+            return
+        stack, origin = place or self.place()
+        if frozen:
+            self.converter.frozen(stack)
+        if holds is not None and self.example.speculative:  # It matters only on the way that led here.
+            overall = 1 - dims.prod(self.assumed[::2]) * (1 - holds)
+            holds = overall if isinstance(overall, Expr) else None
+        self.conditions.setdefault((holds, origin[:2]), Condition(holds, frozen, Blocker(cause, remedy, origin)))
 
 
 def _is_one_condition(test: ast.expr) -> bool:
     while isinstance(test, ast.UnaryOp):
         test = test.operand
     simple = not any(isinstance(node, ast.Call | ast.BoolOp | ast.IfExp) for node in ast.walk(test))
-    return simple and isinstance(test, ast.Compare | ast.Name)
+    return simple and (isinstance(test, ast.Name) or (isinstance(test, ast.Compare) and _compares_numbers(test)))
+
+
+def _compares_numbers(test: ast.Compare) -> bool:
+    """Not `in`, a chain, or tuples: there one comparison's answer need not decide the whole."""
+    ordering = isinstance(test.ops[0], ast.Lt | ast.LtE | ast.Gt | ast.GtE)
+    number = any(isinstance(side, ast.Constant) for side in (test.left, *test.comparators))
+    return len(test.ops) == 1 and not isinstance(test.ops[0], ast.In | ast.NotIn) and (ordering or number)
 
 
 def describe(condition: Expr) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -10,15 +11,15 @@ from typing import Any
 
 import torch
 
-from torchferry.capture.conditions import CaptureBuilder
+from torchferry import torch_private
+from torchferry.capture.conditions import CaptureBuilder, Place
 from torchferry.graph import Dim, DType, Value, dims
 
 
 class Number:
     """PyTorch calls these methods by name, from Python and from C++."""
 
-    shape_env = None
-    constant = None
+    shape_env = expr = constant = None
     g: CaptureBuilder
 
     def is_int(self) -> bool:
@@ -65,7 +66,9 @@ class Number:
             if ratio is not None and ratio.denominator <= 2**16 and abs(ratio) < 2**24
             else None
         )
-        return Real(self.g, self.g.tensor(number, DType.float64), number, exact)
+        result = Real(self.g, self.g.tensor(number, DType.float64), number, exact)
+        result.nonnegative = number >= 0
+        return result
 
 
 def _integer(function: Any) -> Callable[..., Any]:
@@ -90,10 +93,17 @@ class Integer(Number):
     def maybe_as_int(self) -> int | None:
         return self.hint if self.is_constant() else None
 
-    def guard_int(self, *where: object) -> int:
-        return self.g.fixed(self.size)
+    def guard_int(self, file: Any = "", line: int = 0) -> int:
+        value = self.g.by_cases(self.size)
+        if value is None and file:
+            self.g.deferred.append((self, self.g.place()))
+            return self.hint
+        return self.g.freeze(self.size) if value is None else value
 
     int_ = guard_int
+
+    def freeze(self, place: Place) -> None:
+        self.g.freeze(self.size, place=place)
 
     def _graph_repr(self) -> Any:
         return repr(self.hint)
@@ -109,10 +119,10 @@ class Integer(Number):
     def sym_sum(self, terms: list[Integer]) -> Integer:
         return Integer(self.g, sum(term.size for term in terms))
 
-    def pow_by_natural(self, exponent: Integer) -> Integer:
+    def pow_by_natural(self, exponent: Integer) -> Number:
         if isinstance(exponent.size, int):
             return Integer(self.g, dims.prod([self.size] * exponent.size))
-        return self.sym_float().float_pow(exponent.sym_float()).trunc()
+        return self.sym_float().float_pow(exponent.sym_float()).round()
 
     def lshift(self, bits: Integer) -> Integer:
         return Integer(self.g, self.size * 2 ** bits.guard_int())
@@ -149,7 +159,9 @@ class Truth(Integer):
     def hint(self) -> Any:
         return bool(self.g.example_of(self.size))
 
-    def guard_bool(self, *where: object) -> bool:
+    def guard_bool(self, file: Any = "", line: int = 0) -> bool:
+        if file and self.g.autograd and torch.is_grad_enabled():
+            return self.g.decide(self.size, "autograd asks it")
         return self.g.test(self.size)
 
     bool_ = guard_size_oblivious = guard_or_false = guard_or_true = guard_bool
@@ -161,7 +173,7 @@ class Truth(Integer):
         """PyTorch raises an error unless this holds."""
         if self.hint:
             self.g.require(self.size)
-        return bool(self.hint)
+        return bool(self.hint) or (self.g.example.speculative and not self.is_constant())
 
     sym_and, sym_or, sym_not = map(_truth, (operator.mul, lambda a, b: a + b - a * b, lambda a: 1 - a))
     and_, or_, xor = sym_and, sym_or, Integer.ne
@@ -174,7 +186,11 @@ class Truth(Integer):
 def _real(function: Callable[..., Any], op: str = "") -> Callable[..., Any]:
     def apply(*operands: Real) -> Real:
         g, values = operands[0].g, [x.value for x in operands]
-        return Real(g, g.emit(op, *values) if op else function(*values), function(*(x.hint for x in operands)))
+        result = Real(g, g.emit(op, *values) if op else function(*values), function(*(x.hint for x in operands)))
+        keeps_sign = function in (operator.add, operator.mul, operator.truediv, operator.pow, math.pow, min, max)
+        result.nonnegative = op in ("Sqrt", "Exp", "Abs") or (keeps_sign and all(x.nonnegative for x in operands))
+        result.nonnegative |= op == "Log" and operands[0].is_whole
+        return result
 
     return apply
 
@@ -195,14 +211,38 @@ class Real(Number):
 
     def __init__(self, g: CaptureBuilder, value: Value, hint: float, ratio: tuple[Dim, Dim] | None = None) -> None:
         self.g, self.value, self.hint, self.ratio = g, value, hint, ratio
+        self.nonnegative = ratio is not None and all(map(dims.nonnegative, ratio))
 
-    def guard_float(self, *where: object) -> float:
-        if self.ratio:
-            self.g.fixed(self.ratio[0]), self.g.fixed(self.ratio[1])
-        elif not self.value.static:
-            cause = f"A float that changes with the input would be frozen at {self.hint:g} here."
-            self.g.depend(None, cause, "Keep it a tensor.")
+    @staticmethod
+    def apply(function: Callable[..., float], op: str, *operands: Real) -> Real:
+        return _real(function, op)(*operands)
+
+    def logarithm(self, base: int, example: float) -> Real:
+        """Exact at powers of the base, as Python's is."""
+        g = self.g
+        quotient = g.Log(self.value) / math.log(base)
+        whole = g.Round(quotient)
+        result = Real(g, g.Where(g.Equal(g.Pow(base, whole), self.value), whole, quotient), example)
+        result.nonnegative = self.is_whole
+        return result
+
+    @property
+    def is_whole(self) -> bool:
+        return self.ratio is not None and self.ratio[1] == 1
+
+    def guard_float(self, file: Any = "", line: int = 0) -> float:
+        if file and self.g.top:
+            self.g.deferred.append((self, self.g.place()))
+        elif self.g.top:
+            self.freeze(self.g.place())
         return self.hint
+
+    def freeze(self, place: Place) -> None:
+        for size in self.ratio or ():
+            self.g.freeze(size, place=place)
+        if not self.ratio and not self.value.static:
+            cause = f"A float that changes with the input would be frozen at {self.hint:g} here."
+            self.g.depend(None, cause, "Keep it a tensor.", place=place)
 
     def bool_(self) -> bool:
         return bool(self.ne(self.wrap_float(0.0)).bool_())
@@ -248,7 +288,8 @@ class Real(Number):
         return Real(self.g, value, self.hint % other.hint)
 
     def _whole(self, value: Value, example: int) -> Integer:
-        return Integer(self.g, read_size(self.g, value.to(DType.int64), example))
+        low = 0 if self.nonnegative else -math.inf
+        return Integer(self.g, read_size(self.g, value.to(DType.int64), example, low))
 
     def floor(self) -> Integer:
         return (
@@ -278,10 +319,10 @@ class Real(Number):
         return self.eq(self.floor().sym_float())
 
 
-def read_size(g: CaptureBuilder, value: Value, example: int) -> Dim:
-    size = g.as_size(value)
+def read_size(g: CaptureBuilder, value: Value, example: int, low: float = -math.inf) -> Dim:
+    size = g.as_size(value, low)
     if isinstance(size, dims.Expr) and isinstance(size.atom, dims.Symbol):
-        g.example.setdefault(size.atom, int(example))
+        g.example.sizes.setdefault(size.atom, int(example))
     return size
 
 
@@ -308,6 +349,38 @@ def graph_form(number: Any) -> Any:
     if not node.g.top:
         return node.hint
     return node.value if isinstance(node, Real) else node.size
+
+
+def is_symbolic(x: Any) -> bool:
+    """Whether it is a symbolic number, or a tuple or list that holds one."""
+    return isinstance(x, SYMBOLIC) or (type(x) in (tuple, list, torch.Size) and any(map(is_symbolic, x)))
+
+
+def size_of(number: Any) -> Dim:
+    return graph_form(number) if isinstance(number, SYMBOLIC) else int(number)
+
+
+def tensor_from(data: Any, dtype: torch.dtype | None = None) -> torch.Tensor:
+    """`torch.tensor`, for nested lists that hold symbolic numbers or tensors of one element."""
+    numbers = torch_private.tree_map(lambda x: x.item() if isinstance(x, torch.Tensor) else x, _listed(data))
+    if dtype is None:
+        flat, _ = torch_private.tree_flatten(_listed(data))
+        kinds = (
+            x.dtype
+            if isinstance(x, torch.Tensor)
+            else torch.tensor(x.node.hint if isinstance(x, SYMBOLIC) else x).dtype
+            for x in flat
+        )
+        dtype = functools.reduce(torch.promote_types, kinds)
+
+    def build(part: Any) -> torch.Tensor:
+        return torch.stack(list(map(build, part))) if isinstance(part, list) else torch.scalar_tensor(part, dtype=dtype)
+
+    return build(numbers)
+
+
+def _listed(data: Any) -> Any:
+    return list(map(_listed, data)) if isinstance(data, tuple | list) else data
 
 
 def concrete(number: Any) -> Any:

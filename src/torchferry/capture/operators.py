@@ -14,12 +14,12 @@ from torchferry.torch_private import Overload
 
 Arguments = dict[int | str, Any]
 
-# These update running statistics without saying so: the flag that turns that on, and what is written.
-_UNDECLARED_WRITES = {
-    "aten::batch_norm": (5, (3, 4)),
-    "aten::native_batch_norm": (5, (3, 4)),
-    "aten::instance_norm": (5, (3, 4)),
-}
+# These update running statistics only in training, whatever their schemas say.
+# Each has the flag that turns that on, and what is written.
+_STATISTICS = dict.fromkeys(
+    ["aten::batch_norm", "aten::native_batch_norm", "aten::instance_norm", "aten::_native_batch_norm_legit"],
+    (5, (3, 4)),
+)
 
 
 class Operator:
@@ -56,8 +56,8 @@ class Operator:
         return (function or self.overload)(*args, **kwargs)
 
     def side_effects(self, arguments: Arguments) -> list[int | str]:
-        flag, places = _UNDECLARED_WRITES.get(self.packet, (0, ()))
-        return [*self.written, *(places if places and arguments[flag] else ())]
+        flag, places = _STATISTICS.get(self.name, (0, ()))
+        return list(places if arguments[flag] else ()) if places else self.written
 
     @functools.cached_property
     def pure(self) -> Operator | None:

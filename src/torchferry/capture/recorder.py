@@ -8,13 +8,14 @@ from typing import Any
 import torch
 
 from torchferry import torch_private
-from torchferry.capture.aliasing import Slot
+from torchferry.capture import sites
+from torchferry.capture.aliasing import Journal, Slot
 from torchferry.capture.conditions import CaptureBuilder
 from torchferry.capture.numbers import SYMBOLIC, concrete, graph_form, symbolic_number
 from torchferry.capture.operators import Arguments, Operator, operator_of
-from torchferry.capture.tensor import Traced, memory_order
+from torchferry.capture.tensor import Traced, memory_order, stretched
 from torchferry.errors import Unsupported
-from torchferry.graph import Dim, DType, Value, dims
+from torchferry.graph import DType, Shape, Value, dims
 from torchferry.graph.builder import SMALL
 from torchferry.graph.ir import Type
 from torchferry.model import Model
@@ -22,6 +23,13 @@ from torchferry.ops.values import Complex, Held, dtype_of, from_parts, parts, st
 
 aten = torch.ops.aten
 _SEQUENCES = (list, tuple)
+
+
+class Entangled(Unsupported):
+    def __init__(self, site: Any) -> None:
+        cause = "A branch or loop decides whether two variables are one tensor, and one of them is written in place."
+        super().__init__(cause, "Clone it first.")
+        self.site = site
 
 
 def flatten(results: Any) -> list[Any]:
@@ -39,13 +47,66 @@ class Recorder(torch_private.DispatchMode):
         super().__init__()
         self.g, self.model, self.overridable_weights = g, model, overridable_weights
         self.externals: dict[int, Slot] = {}
+        self.journals: list[Journal] = []
+        self.lost: dict[str, tuple[Any, str]] = {}  # Variables that a branch or loop left without a value.
         self._decomposing: list[Operator] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         operator = operator_of(func)
         if not self._decomposing:
             self.g.origin = self.g.here()
-        return self.record(operator, operator.bind(args, kwargs or {}))
+        arguments = operator.bind(args, kwargs or {})
+        if self.g.deferred:
+            self.settle_deferred(operator, arguments)
+        if not self.g.autograd:
+            return self.record(operator, arguments)
+        with torch.no_grad(), torch_private.whole_operators():
+            return self.record(operator, arguments)
+
+    def settle_deferred(self, operator: Operator | None = None, arguments: Arguments | None = None) -> None:
+        """Where a schema says `int` or `float`, PyTorch freezes a number on its way here. Put it back, or note that."""
+        deferred, self.g.deferred = self.g.deferred, []
+        translation = operator.translation if operator and not self._decomposing else None
+        given = arguments or {}
+        here = sites.stack(self.g.top)[:1] if deferred else []
+        for example in dict.fromkeys(number.hint for number, _ in deferred):
+            numbers = [(number, place) for number, place in deferred if number.hint == example]
+
+            def matches(x: Any, example: Any = example) -> bool:
+                return type(x) is type(example) and x == example
+
+            spots = [
+                key
+                for key, x in given.items()
+                if translation and not translation.wants_concrete(key)
+                for y in flatten(x)
+                if matches(y)
+            ]
+            # Equal numbers keep their order within a list, but not from one argument to the next.
+            clear = len(spots) == len(numbers) and (
+                len(set(spots)) == 1 or len({vars(n).get("size", n) for n, _ in numbers}) == 1
+            )
+            if clear and all(place.stack[:1] == here for _, place in numbers):
+                supply = (number.wrapped() for number, _ in numbers)
+                for key in dict.fromkeys(spots):
+                    given[key] = _shaped_like(
+                        given[key], (next(supply) if matches(x) else x for x in flatten(given[key]))
+                    )
+            else:
+                for number, place in numbers:
+                    number.freeze(place)
+
+    def real_of(self, slot: Slot) -> torch.Tensor:
+        """The example's tensor. On a path that the example does not take, one of that path's sizes."""
+        example = self.g.example
+        if not example.speculative:
+            return slot.real
+        if slot not in example.stand_ins:
+            sizes = zip(map(self.g.example_of, slot.held.shape), slot.real.shape, strict=True)
+            shape = tuple(actual if size is None else max(size, 0) for size, actual in sizes)
+            with torch_private.without_modes():
+                example.stand_ins[slot] = slot.real if shape == slot.real.shape else stretched(slot.real, shape)
+        return example.stand_ins[slot]
 
     def slot_of(self, tensor: torch.Tensor) -> Slot:
         if isinstance(tensor, Traced):
@@ -64,7 +125,7 @@ class Recorder(torch_private.DispatchMode):
 
     def _real(self, x: Any) -> Any:
         if isinstance(x, torch.Tensor):
-            return x.slot.real if isinstance(x, Traced) else x
+            return (self.real_of(x.slot) if x.recorder is self else x.slot.real) if isinstance(x, Traced) else x
         if isinstance(x, _SEQUENCES):
             return [self._real(item) for item in x]
         return x.node.hint if isinstance(x, SYMBOLIC) else x
@@ -79,17 +140,19 @@ class Recorder(torch_private.DispatchMode):
         return x
 
     def record(self, operator: Operator, arguments: Arguments) -> Any:
-        if operator.written and not operator.translation:
+        if operator.written and not (operator.translation and operator.written[0] in range(len(arguments))):
             return self._record_write(operator, arguments)
         if operator.packet == "aten::as_strided":
             arguments = self._on_whole_memory(arguments)
+        if operator.packet == "aten::as_strided_scatter" and not _fills_memory(self._real(arguments[0])):
+            self.g.depend(None, "as_strided_scatter reads the layout of a view.", "Call it on a contiguous clone.")
         if operator.packet in ("aten::item", "aten::_local_scalar_dense"):
             return self.item(arguments[0])
         changed = [x for key in operator.side_effects(arguments) for x in flatten(arguments[key]) if x is not None]
         for tensor in changed:
             self._before_write(self.slot_of(tensor))
         reals = {key: self._real(x) for key, x in arguments.items()}
-        results = operator.call(reals)
+        results = self._run(operator, arguments, reals)
         flat = flatten(results)
         if not any(isinstance(x, torch.Tensor | int | float) for x in flat) and not changed:
             return results  # A check, a print or a profiler's mark.
@@ -101,6 +164,19 @@ class Recorder(torch_private.DispatchMode):
             slot = self.slot_of(tensor).root
             slot.held = self._missing(problem, [slot.held], slot.real)
         return _shaped_like(results, iter(wrapped))
+
+    def _run(self, operator: Operator, arguments: Arguments, reals: Arguments) -> Any:
+        def harmless(x: Any) -> Any:
+            varies = isinstance(x, Traced) and x.dtype is torch.int64 and not parts(x.slot.held)[0].static
+            return torch.zeros_like(self._real(x)) if varies else self._real(x)
+
+        try:
+            return operator.call(reals)
+        except (IndexError, RuntimeError):
+            if not self.g.example.speculative:
+                raise
+        # The example's indices need not suit a path that it does not take.
+        return operator.call(torch_private.tree_map(harmless, arguments))
 
     def _results(self, operator: Operator, arguments: Arguments, reals: Arguments, results: list[Any]) -> list[Any]:
         translation = operator.translation
@@ -129,7 +205,8 @@ class Recorder(torch_private.DispatchMode):
                     if exact and len(decomposed) == len(results):
                         return decomposed
                     held = [self._symbolic(x) for x in decomposed]
-                held = [self._fitted(x, real) for x, real in zip(flatten(held), results, strict=True)]
+                held = [self._fitted(x, real, values) for x, real in zip(flatten(held), results, strict=True)]
+                small = static and _better_stored(held, values)
         except Unsupported as problem:
             small, held = static, [self._missing(problem, values, real) for real in results]
         if small:
@@ -144,7 +221,7 @@ class Recorder(torch_private.DispatchMode):
                 wrapped.append(Traced.of(self, Slot(x, real)))
                 continue
             parent = self.slot_of(base)
-            if real is parent.real and x is parent.held and isinstance(base, Traced):
+            if real is parent.real and x is parent.held and isinstance(base, Traced) and not self.g.autograd:
                 wrapped.append(base)
                 continue
             replay = self._replay(translate, operands, parent.held, place)
@@ -197,38 +274,36 @@ class Recorder(torch_private.DispatchMode):
         )
         raise Unsupported(f"{outermost.packet} has no ONNX form{detail}{inner}.", remedy)
 
-    def _fitted(self, held: Any, real: Any) -> Any:
+    def _fitted(self, held: Any, real: Any, inputs: list[Value]) -> Any:
         """Give a translation's result the real dtype, and check its sizes against the real ones."""
         if not isinstance(real, torch.Tensor):
             return held
         if isinstance(held, Complex):
-            return Complex(self._fitted(held.real, real), self._fitted(held.imag, real))
+            return Complex(self._fitted(held.real, real, inputs), self._fitted(held.imag, real, inputs))
         value: Value = held.to(dtype_of(real.dtype))
         if value.shape == real.shape:
             return value
         g = self.g
-        for size, actual in zip(value.shape, real.shape, strict=False):
-            if isinstance(size, dims.Expr) and isinstance(size.atom, dims.Symbol):
-                g.example.setdefault(size.atom, actual)
+        g.note_sizes(value, real.shape)
         examples = [g.example_of(size) for size in value.shape]
-        if value.rank != real.ndim or any(e not in (None, n) for e, n in zip(examples, real.shape, strict=True)):
-            raise Unsupported(
-                f"The translation gave {value}, but PyTorch gave {tuple(real.shape)}.",
-                "This is a fault in torchferry: please report it.",
-            )
+        fits = g.example.speculative or all(e in (None, n) for e, n in zip(examples, real.shape, strict=False))
+        if value.rank != real.ndim or not fits:
+            cause = f"The translation gave {value}, but PyTorch gave {tuple(real.shape)}."
+            problem = Unsupported(cause, "This is a fault in torchferry: please report it.")
+            return parts(self._missing(problem, inputs, real))[0]
         if None in examples:
             shape = [dims.Symbol().expr if e is None else size for e, size in zip(examples, value.shape, strict=True)]
-            return self._fitted(g.shaped(g.Identity(value), shape), real)
+            return self._fitted(g.shaped(g.Identity(value), shape), real, inputs)
         return value
 
-    def _missing(self, problem: Unsupported, inputs: list[Any], real: Any) -> Any:
+    def _missing(self, problem: Unsupported, inputs: list[Any], real: Any, known_shape: Shape | None = None) -> Any:
         if not isinstance(real, torch.Tensor):
             self.g.depend(None, problem.cause, problem.remedy)
             return real
         values = [part for x in inputs for part in parts(x)]
         # Guess which axes stay dynamic, so that later lines raise no errors that are not their own.
         dynamic = {self.g.example_of(size): size for x in values for size in x.shape if isinstance(size, dims.Expr)}
-        shape: list[Dim] = [dynamic.get(size, size) for size in real.shape]
+        shape = known_shape or tuple(dynamic.get(size, size) for size in real.shape)
         try:
             dtype = dtype_of(real.dtype)
         except Unsupported:
@@ -264,10 +339,27 @@ class Recorder(torch_private.DispatchMode):
         with self:
             return arguments | {0: Traced.of(self, root).permute(order).flatten(), 3: offset}
 
+    def _remember(self, root: Slot) -> None:
+        """Keep what is needed to undo a write."""
+        with torch_private.without_modes():
+            if root.external:
+                self.model.protect(root.real)
+            for journal in self.journals:
+                if journal.covers(root) and root not in journal.before:
+                    journal.before[root] = (root.held, root.real, root.real.clone())
+
+    def overwrite(self, root: Slot, new: Slot) -> None:
+        self._remember(root)
+        root.held = new.held
+        with torch_private.without_modes():
+            self.real_of(root).copy_(self.real_of(new))
+
     def _before_write(self, slot: Slot) -> None:
         root = slot.root
-        if root.external and id(root.real) not in self.model.written:
-            self.model.protect(root.real)
+        self._remember(root)
+        for twin, site in root.twins:
+            self._remember(twin)
+            twin.held = self._missing(Entangled(site), [], twin.real, twin.held.shape)
         if root.external and any(s is not root and _views(s.real, root.real) for s in self.externals.values()):
             self.g.depend(
                 None,
@@ -287,7 +379,7 @@ class Recorder(torch_private.DispatchMode):
         if "dtype" in operator.pure.keyword_defaults and operator.written != [0]:
             kept.setdefault("dtype", targets[0].dtype)
         for target, result in zip(targets, flatten(self.record(operator.pure, kept)), strict=True):
-            if not operator.reshapes_in_place and self._real(target).shape == result.slot.real.shape:
+            if not operator.reshapes_in_place and self._real(target).shape == self._real(result).shape:
                 self.assign(target, result)
             elif isinstance(target, Traced):
                 target.become(result)
@@ -308,7 +400,7 @@ class Recorder(torch_private.DispatchMode):
                 new = self.slot_of(source.to(target.dtype))
         self._before_write(slot)
         held = new.read()
-        slot.real.copy_(new.real)
+        self.real_of(slot).copy_(self.real_of(new))
         try:
             slot.write(self.g, held)
         except Unsupported as problem:
@@ -323,6 +415,18 @@ class Recorder(torch_private.DispatchMode):
                 slot.root.held = self._missing(problem, [slot.root.held], slot.root.real)
             operator.call({key: self._real(x) for key, x in arguments.items()})
             return returned
+
+
+def _better_stored(held: list[Any], weights: list[Value]) -> bool:
+    """Whether results made from weights alone are best taken from the run: the graph cannot fold them."""
+    values = [part for x in held if isinstance(x, Value | Complex) for part in parts(x)]
+    if all(value.static for value in values) or not all(dims.is_static(value.shape) for value in values):
+        return False
+    return sum(value.byte_size for value in values) <= 4 * sum(weight.byte_size for weight in weights) + SMALL
+
+
+def _fills_memory(tensor: torch.Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
 def _views(result: Any, tensor: Any) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import random
 import sys
@@ -15,15 +16,22 @@ from torchferry import torch_private, trees
 from torchferry.capture import sites
 from torchferry.capture.aliasing import Slot
 from torchferry.capture.conditions import CaptureBuilder, Condition
+from torchferry.capture.control.installing import Installer
+from torchferry.capture.control.passes import converting
+from torchferry.capture.control.plan import Plan, Retry
 from torchferry.capture.numbers import SYMBOLIC, graph_form
-from torchferry.capture.recorder import Recorder
+from torchferry.capture.programs import original
+from torchferry.capture.recorder import Entangled, Recorder
+from torchferry.capture.subscripts import Subscripts
 from torchferry.capture.tensor import Traced
 from torchferry.errors import Blocker, ExportError, Origin, Unsupported
 from torchferry.graph import DType, Graph, Value
-from torchferry.graph.dims import Expr
+from torchferry.graph.dims import Dim
 from torchferry.inputs import Axes, Call
 from torchferry.model import Model
 from torchferry.ops.values import Complex, Held, dtype_of
+
+_MOST_RUNS = 64
 
 
 @dataclass
@@ -31,19 +39,49 @@ class Capture:
     graph: Graph
     output_paths: list[trees.Path]
     conditions: list[Condition]  # What the graph may rely on. Each must be settled before it is used.
-    harmless: list[Expr]
+    probed: list[Dim]  # Settled conditions, whose two sides verification tries.
     module_outputs: list[tuple[Origin, Value]]  # Each module call's main result, as the calls ended.
     weights: list[torch.Tensor]
 
 
 def capture(model: Model, call: Call, names: list[str], axes: Axes, *, overridable_weights: bool) -> Capture:
-    g = CaptureBuilder(axes.example)
-    recorder = Recorder(g, model, overridable_weights=overridable_weights)
-    inputs, traced = [], []
-    for name, tensor, shape in zip(names, call.tensors, axes.shapes, strict=True):
-        value, held = _input(g, name, tensor, shape)
-        inputs.append(value)
-        traced.append(Slot(held, tensor.clone()))
+    """Run the model until a run teaches the plan nothing. Without dynamic control flow, that is once."""
+    plan = Plan()
+    installer = Installer(plan)
+
+    def progress() -> object:
+        # Narrower ranges, learnt late in a run, can prove conditions that came earlier.
+        return plan.progress(), plan.regions and [(symbol.low, symbol.high) for symbol in axes.example]
+
+    for _ in range(_MOST_RUNS):
+        before = progress()
+        g = CaptureBuilder(axes.example, original)
+        g.autograd = plan.autograd
+        recorder = Recorder(g, model, overridable_weights=overridable_weights)
+        inputs = [_input(g, *port) for port in zip(names, call.tensors, axes.shapes, strict=True)]
+        try:
+            with converting(plan, installer, recorder):
+                captured = _run(recorder, call, inputs, plan)
+        except Retry:
+            continue
+        except ExportError:
+            raise
+        except Exception as error:
+            if not _learn_from(error, plan) or progress() == before:
+                certain = [condition.blocker for condition in g.conditions.values() if condition.holds is None]
+                raise ExportError([*certain, _failure(error)]) from error
+            continue
+        for node in captured.graph.walk() if plan.regions or plan.functions else ():
+            if isinstance(problem := node.attrs.get("problem"), Entangled) and problem.site not in plan.declined:
+                plan.decline(problem.site, problem.cause)
+        if progress() == before:
+            return captured
+    raise ExportError(f"The model's control flow was not settled after {_MOST_RUNS} runs. Make more axes static.")
+
+
+def _run(recorder: Recorder, call: Call, inputs: list[tuple[Value, Held]], plan: Plan) -> Capture:
+    g, model = recorder.g, recorder.model
+    slots = [Slot(held, tensor.clone()) for (_, held), tensor in zip(inputs, call.tensors, strict=True)]
     module_outputs: list[tuple[Origin, Value]] = []
 
     def leaving(path: str, output: Any) -> None:
@@ -53,17 +91,20 @@ def capture(model: Model, call: Call, names: list[str], axes: Axes, *, overridab
         g.modules.pop()
 
     generators = _python_random_state()
+    operators = contextlib.nullcontext() if plan.autograd else torch_private.whole_operators()
+    # This mode slows every call into torch, so only a model that showed a need gets it.
+    functions = Subscripts(autograd=plan.autograd) if plan.functions or plan.autograd else contextlib.nullcontext()
     try:
         with model.run(g.modules.append, leaving), torch_private.exporting_flags():
             g.top = sys._getframe()
-            with torch_private.whole_operators(), recorder:
-                returned = call.apply(model.function, [Traced.of(recorder, slot) for slot in traced])
+            with operators, functions, recorder:
+                returned = call.apply(model.function, [Traced.of(recorder, slot) for slot in slots])
+            recorder.settle_deferred()
             results = trees.results(returned)
             outputs = [_output(recorder, leaf) for _, leaf in results]
-    except ExportError:
-        raise
     except Exception as error:
-        raise ExportError([*(c.blocker for c in g.conditions.values() if c.holds is None), _failure(error)]) from error
+        plan.check_lost(error, recorder.lost)
+        raise
     finally:
         g.top = None
     if _python_random_state() != generators:
@@ -71,11 +112,31 @@ def capture(model: Model, call: Call, names: list[str], axes: Axes, *, overridab
         g.conditions[cause] = Condition(None, True, Blocker(cause, "Draw them with torch.rand and its kin."))
     if not outputs:
         raise ExportError(f"The model returned no tensors, but {type(returned).__name__}.")
-    weights = [slot.real for slot in recorder.externals.values()]
-    graph = Graph(inputs, outputs, g.root)
     return Capture(
-        graph, [path for path, _ in results], list(g.conditions.values()), list(g.harmless), module_outputs, weights
+        graph=Graph([value for value, _ in inputs], outputs, g.root),
+        output_paths=[path for path, _ in results],
+        conditions=list(g.conditions.values()),
+        probed=list(g.probed),
+        module_outputs=module_outputs,
+        weights=[slot.real for slot in recorder.externals.values()],
     )
+
+
+def _learn_from(error: Exception, plan: Plan) -> bool:
+    """Plan a run in which this error may not come, if capture itself could have caused it."""
+    if isinstance(error, RuntimeError) and "grad" in str(error):
+        plan.autograd = True
+    steps = []
+    trace = error.__traceback__
+    while trace:
+        steps += (
+            []
+            if sites.is_ours(trace.tb_frame)
+            else [sites.Step(trace.tb_frame.f_code, trace.tb_lasti, trace.tb_frame.f_globals)]
+        )
+        trace = trace.tb_next
+    plan.rewrite_innermost(steps[::-1])
+    return not isinstance(error, Unsupported)
 
 
 def _input(g: CaptureBuilder, name: str, tensor: torch.Tensor, shape: Any) -> tuple[Value, Held]:
@@ -113,7 +174,7 @@ def _failure(error: Exception) -> Blocker:
     origin = Origin()
     for frame, line in traceback.walk_tb(error.__traceback__):
         if sites.is_users(frame):
-            origin = Origin(frame.f_code.co_filename, line, frame.f_code.co_qualname)
+            origin = original(Origin(frame.f_code.co_filename, line, frame.f_code.co_qualname))
     if isinstance(error, Unsupported):
         return Blocker(error.cause, error.remedy, origin)
     cause = f"The model raised {type(error).__name__}: {str(error).strip().rstrip('.')}."

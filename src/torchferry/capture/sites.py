@@ -12,18 +12,19 @@ import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_TORCH = os.path.dirname(torch.__file__) + os.sep
+TORCH = os.path.dirname(torch.__file__) + os.sep
 _PLUMBING = (
     _OURS,
-    os.path.join(_TORCH, "fx", "experimental"),
+    os.path.join(TORCH, "fx", "experimental"),
     os.path.join(os.path.dirname(os.__file__), "contextlib"),
 )
-_LIBRARIES = (_TORCH, *_PLUMBING)
+_LIBRARIES = (TORCH, *_PLUMBING)
+_CONVERTED = os.path.join(_OURS, "capture", "control", "higher_order.py")  # Ours, but treated as a model's code.
 _TRUTH_TESTS = ("JUMP_IF", "POP_JUMP", "TO_BOOL")
 Position = tuple[int, int, int, int]
 
@@ -32,7 +33,10 @@ def frames(top: FrameType | None) -> Iterator[FrameType]:
     """The model's frames, innermost first, up to the frame that called the model."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and frame is not top:
-        if not frame.f_code.co_filename.startswith(_PLUMBING) and frame.f_code is not torch.SymBool.__bool__.__code__:
+        file = frame.f_code.co_filename
+        if (not file.startswith(_PLUMBING) or file == _CONVERTED) and not frame.f_code.co_qualname.startswith(
+            "SymBool."
+        ):
             yield frame
         frame = frame.f_back
 
@@ -50,8 +54,12 @@ def user_frame(top: FrameType | None) -> FrameType | None:
     return fallback
 
 
-def in_torch(frame: FrameType) -> bool:
-    return frame.f_code.co_filename.startswith(_TORCH)
+def is_ours(frame: FrameType) -> bool:
+    return frame.f_code.co_filename.startswith(_OURS)
+
+
+def in_torch(frame: FrameType | Step) -> bool:
+    return frame.f_code.co_filename.startswith(TORCH)
 
 
 def position_of(node: Any) -> Position:
@@ -70,7 +78,8 @@ def _syntax(code: CodeType, file: str) -> ast.AST | None:
     own = lines[code.co_firstlineno - 1 : last]
     indented = bool(own) and own[0][0].isspace()
     padding = "\n" * (code.co_firstlineno - 1 - indented) + "if 1:\n" * indented
-    for text in (padding + "".join(own), "".join(lines)):
+    whole = code.co_name != code.co_qualname.rpartition(".")[2]  # A block of a rewritten function.
+    for text in (padding + "".join(own), "".join(lines))[whole:]:
         try:
             return ast.parse(text) if lines else None
         except SyntaxError:
@@ -79,26 +88,32 @@ def _syntax(code: CodeType, file: str) -> ast.AST | None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _enclosing(code: CodeType, file: str, offset: int) -> list[Any]:
-    """The syntax around the instruction at `offset`, outermost first. For a jump, around what it tests."""
-    tree = _syntax(code, file)
+def _position(code: CodeType, file: str, offset: int) -> Any:
+    """Where the instruction at `offset` stands in the source. For a jump, where what it tests does."""
     steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
     while len(steps) > 1 and steps[-1].opname.startswith((*_TRUTH_TESTS, "COPY", "EXTENDED_ARG")):
         steps.pop()
     at = steps[-1].positions
-    if tree is None or at is None or None in at:
-        return []
+    return None if at is None or None in at else position_of(at)
+
+
+def path_to(tree: ast.AST | None, code: CodeType, offset: int) -> list[Any]:
+    """The syntax around an instruction, outermost first."""
+    at = _position(code, code.co_filename, offset)
     path: list[Any] = [tree]
-    while True:
-        children = (child for child in ast.iter_child_nodes(path[-1]) if hasattr(child, "lineno"))
-        inner = next((child for child in children if contains(position_of(child), position_of(at))), None)
-        if inner is None:
-            return path[1:]
+    while tree and at and (inner := next((x for x in _placed(path[-1]) if contains(position_of(x), at)), None)):
         path.append(inner)
+    return path[1:]
+
+
+def _placed(node: ast.AST) -> Iterator[ast.AST]:
+    for child in ast.iter_child_nodes(node):
+        yield from getattr(child, "decorator_list", ())  # These stand before their function's position.
+        yield from [child] if hasattr(child, "lineno") else _placed(child)
 
 
 def enclosing(frame: FrameType) -> list[Any]:
-    return _enclosing(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+    return path_to(_syntax(frame.f_code, frame.f_code.co_filename), frame.f_code, frame.f_lasti)
 
 
 def _raises(block: list[ast.stmt]) -> bool:
@@ -163,3 +178,15 @@ def _plain_truth(node: ast.expr, names: Mapping[str, Any]) -> bool | None:
 
 def is_users(frame: FrameType) -> bool:
     return not frame.f_code.co_filename.startswith(_LIBRARIES)
+
+
+class Step(NamedTuple):
+    """Where a frame stood at some moment. It has the fields of a frame that say so."""
+
+    f_code: CodeType
+    f_lasti: int
+    f_globals: dict[str, Any]
+
+
+def stack(top: FrameType | None) -> list[Step]:
+    return [Step(frame.f_code, frame.f_lasti, frame.f_globals) for frame in frames(top)]

@@ -11,18 +11,35 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from torchferry import torch_private
+from torchferry.capture.numbers import is_symbolic, tensor_from
+
 aten = torch.ops.aten
 _GET, _SET = torch.Tensor.__getitem__, torch.Tensor.__setitem__
 
 
 class Subscripts(TorchFunctionMode):
+    """For a model that takes gradients, it also hides from autograd the calls made while they are off."""
+
+    def __init__(self, *, autograd: bool) -> None:
+        self.autograd = autograd
+
     def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        if self.autograd and not torch.is_grad_enabled():
+            with torch_private.whole_operators():
+                return self._call(func, args, kwargs or {})
+        return self._call(func, args, kwargs or {})
+
+    def _call(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if func is not _GET and func is not _SET:
-            return func(*args, **kwargs) if kwargs else func(*args)
+            return func(*args, **kwargs)
         x, key, *assigned = args
         items = key if isinstance(key, tuple) else (key,)
         sizes = [size for value in assigned if isinstance(value, torch.Tensor) for size in value.shape]
-        if not any(map(_is_dynamic, [*items, *sizes])) or not all(map(_is_plain, items)):
+        if not any(map(_is_dynamic, [*items, *sizes])):
+            return func(*args)
+        items = tuple(tensor_from(item) if isinstance(item, list) and item else item for item in items)
+        if not all(map(_is_plain, items)):
             return func(*args)
         view, indices = _basic_part(x, [_as_tensor(item, x) if isinstance(item, list) else item for item in items])
         if func is _GET:
@@ -35,7 +52,7 @@ def _is_dynamic(item: Any) -> bool:
         return any(map(_is_dynamic, item))
     if isinstance(item, slice):
         return any(isinstance(bound, torch.Tensor) for bound in (item.start, item.stop, item.step))
-    return isinstance(item, torch.SymInt)
+    return is_symbolic(item) or (_is_number(item) and isinstance(item, torch.Tensor))
 
 
 def _is_plain(item: Any) -> bool:

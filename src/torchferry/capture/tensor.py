@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from torchferry import torch_private
 from torchferry.capture.aliasing import Slot
+from torchferry.capture.conditions import CaptureBuilder
 from torchferry.capture.numbers import symbolic_size
-from torchferry.graph import Dim, dims
+from torchferry.graph import dims
 from torchferry.ops.values import parts
 
 if TYPE_CHECKING:
@@ -27,6 +29,23 @@ def memory_order(tensor: torch.Tensor) -> list[int] | None:
         return order if tensor.permute(order).is_contiguous() else None
 
 
+def stretched(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Repeat or drop elements evenly to reach a shape. That keeps sorted keys sorted, and padding at the end."""
+    if not tensor.numel():
+        return tensor.new_ones(shape)
+    for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
+        if old != new:
+            tensor = tensor.index_select(axis, torch.arange(new, device=tensor.device) * old // max(new, 1))
+    return tensor
+
+
+def _dense_strides(g: CaptureBuilder, slot: Slot) -> tuple[Any, ...] | None:
+    if (order := memory_order(slot.real)) is None:
+        return None
+    strides = {axis: dims.prod(slot.held.shape[i] for i in order[place + 1 :]) for place, axis in enumerate(order)}
+    return tuple(symbolic_size(g, strides[axis]) for axis in sorted(order))
+
+
 class Traced(torch.Tensor):
     """Holds the example's real tensor and reports symbolic sizes. After capture it acts as the real one."""
 
@@ -37,7 +56,10 @@ class Traced(torch.Tensor):
     @staticmethod
     def of(recorder: Recorder, slot: Slot) -> Traced:
         sizes = [symbolic_size(recorder.g, size) for size in slot.held.shape]
-        traced: Traced = torch_private.wrapper(Traced, slot.real, sizes)
+        strides = slot.real.stride()
+        if recorder.g.autograd:  # Then PyTorch's C++ breaks up composite operators, and reads strides for that.
+            strides = _dense_strides(recorder.g, slot) or strides
+        traced: Traced = torch_private.wrapper(Traced, slot.real, sizes, strides)
         traced.slot, traced.recorder = slot, recorder
         return traced
 
@@ -53,6 +75,8 @@ class Traced(torch.Tensor):
 
     def become(self, other: Traced) -> None:
         """Take another tensor's shape and memory, as `unsqueeze_` and `x.data = y` do."""
+        for journal in self.recorder.journals:
+            journal.reshaped |= journal.covers(self.slot)
         torch_private.adopt_metadata(self, other)
         self.slot = other.slot
 
@@ -133,18 +157,9 @@ class Traced(torch.Tensor):
         return False
 
     def stride(self, dim: int | None = None) -> Any:
-        real, g = self.slot.real, self.recorder.g
-        strides: list[Dim] = list(real.stride())
-        if (order := memory_order(real)) is None:
+        if (sizes := _dense_strides(self.recorder.g, self.slot)) is None:
             self._fix_layout()
-        else:
-            for place, axis in enumerate(order):
-                if (
-                    g.example_of(stride := dims.prod(self.slot.held.shape[i] for i in order[place + 1 :]))
-                    == strides[axis]
-                ):
-                    strides[axis] = stride
-        sizes = tuple(symbolic_size(g, stride) for stride in strides)
+            sizes = self.slot.real.stride()
         return sizes if dim is None else sizes[dim]
 
     def storage_offset(self) -> Any:

@@ -58,6 +58,11 @@ def nonnegative(dim: Dim, depth: int = _PROOF_DEPTH) -> bool:
 def _by_cases(dim: Expr, depth: int) -> bool:
     """Remove the newest function call, by what it lies between."""
     calls = [atom for atom in dim.atoms() if isinstance(atom, Call)]
+    newest = max(dim.atoms(), key=lambda atom: atom.serial)
+    if isinstance(newest, Symbol) and newest.below is not None:
+        factor, rest = dim.split(newest)
+        if isinstance(factor, int) and factor < 0:
+            return nonnegative(factor * (newest.below - 1) + rest, depth)
     if not calls:
         return _by_shifting(dim)
     atom = max(calls, key=lambda c: c.serial)

@@ -43,7 +43,7 @@ class Builder:
         self.root = self.scope = Scope()
         self.origin = Origin()
         self.sources: dict[Symbol, Source] = {}
-        self._shared: dict[Any, tuple[Value, ...]] = {}
+        self._shared: dict[Any, Any] = {}
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
         if op not in RULES:
@@ -100,6 +100,8 @@ class Builder:
         self, op: str, inputs: tuple[Value | None, ...], attrs: dict[str, Any], types: Sequence[Any], scope: Scope
     ) -> Node:
         node = Node(op, inputs, attrs, self.origin, scope)
+        if scope.depth:
+            scope.nodes.append(node)
         implicit: list[Value] = []
         for attr in attrs.values():
             if isinstance(attr, Graph):
@@ -134,7 +136,7 @@ class Builder:
         """Set an entry that lasts as long as the current scope."""
         table[key] = entry
         if self.scope.depth:
-            self.scope.learnt.append((table, key))
+            self.scope.learnt.append((table, key, entry))
 
     def _learn_sizes(self, value: Value, shape: Sequence[Dim]) -> None:
         for axis, size in enumerate(shape):
@@ -172,7 +174,8 @@ class Builder:
         if isinstance(data, Value):
             value = data
         elif isinstance(data, Expr):
-            value = self.emit("Sizes", value=data)
+            is_condition = dtype is DType.bool and dims.interval(data) == (0, 1)
+            value = self.emit("Holds" if is_condition else "Sizes", value=data)
         elif isinstance(data, list | tuple) and dims.symbols_of(*data):
             value = self.emit("Sizes", value=tuple(data))
         else:
@@ -193,15 +196,22 @@ class Builder:
         value = value.reshape()
         if value.scalar is not None:
             return int(value.scalar)
-        if value.node.op == "Sizes":
+        if (
+            value.node.op == "Cast"
+            and value.dtype is not DType.bool
+            and (source := value.node.needs()[0]).dtype is DType.bool
+        ):
+            value = source
+        if value.node.op in ("Sizes", "Holds"):
             return value.node.attrs["value"]
         if value.dtype is DType.bool:
             low, high = 0, 1
         key = ("AsSize", value)
         if key not in self._shared:
-            read = self.emit("AsSize", value.to(DType.int64), symbol=Symbol("", low, high))
-            self.learn(self._shared, key, (read,))
-        return self._shared[key][0].node.attrs["symbol"].expr
+            symbol = Symbol("", low, high)
+            self.emit("AsSize", value.to(DType.int64), symbol=symbol)
+            self.learn(self._shared, key, symbol.expr)
+        return self._shared[key]
 
     def shaped(self, value: Value, shape: Sequence[Dim]) -> Value:
         """State sizes that the shape rule could not know. They must hold for every input."""
@@ -231,15 +241,29 @@ class Builder:
             raise Unsupported(f"This needs the size {size} to be fixed.", "Make that axis static.")
         return size
 
-    def enter(self) -> Scope:
-        """Start a subgraph. Returns the outer scope, to hand to `leave`."""
-        outer, self.scope = self.scope, Scope(self.scope.depth + 1)
+    def enter(self, scope: Scope | None = None) -> Scope:
+        """Start a subgraph, or go back into one. Returns the outer scope, to hand to `leave`."""
+        outer, self.scope = self.scope, scope or Scope(self.scope.depth + 1)
+        self.scope.open = True
+        self.scope.learnt = [item for item in self.scope.learnt if item[1] not in item[0]]
+        for table, key, entry in self.scope.learnt:
+            table[key] = entry
         return outer
 
     def leave(self, outer: Scope) -> None:
-        for table, key in self.scope.learnt:
+        for table, key, _ in self.scope.learnt:
             table.pop(key, None)
         self.scope.open, self.scope = False, outer
+
+    def absorb(self, inner: Scope) -> None:
+        """Make a finished subgraph's nodes part of the current graph."""
+        for node in inner.nodes:
+            node.scope = self.scope
+        if self.scope.depth:
+            self.scope.nodes += inner.nodes
+        for table, key, entry in inner.learnt:
+            if key not in table:
+                self.learn(table, key, entry)
 
     def subgraph(self, body: Callable[..., Sequence[Value]], *types: Any) -> Graph:
         """Build a graph from a function of its inputs. It may use the values around it."""

@@ -86,6 +86,10 @@ def ge(a: Dim, b: Dim) -> Dim:
         return 1 - ge(-gap - 1, 0)
     common = math.gcd(*(factor for monomial, factor in gap.terms.items() if monomial))
     gap = gap // common
+    if isinstance(product := gap + 1, Expr) and list(product.terms.values()) == [1] and not product.atom:
+        factors = [atom.expr for atom in dict.fromkeys(product.atoms())]
+        if all(map(nonnegative, factors)):
+            return prod(ge(factor, 1) for factor in factors)
     return gap + 1 if interval(gap) == (-1, 0) else call("nonnegative", gap)
 
 
@@ -223,28 +227,38 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     return of_dim(dim)
 
 
+def value_at(dim: Dim, values: Mapping[Symbol, int]) -> int | None:
+    """None if a symbol has no value, or a divisor is zero."""
+    try:
+        value = substitute(dim, values)
+    except ZeroDivisionError:
+        return None
+    return value if isinstance(value, int) else None
+
+
 def narrow(condition: Dim) -> None:
-    """Shrink the range of a condition's only symbol, given that the condition always holds."""
-    if isinstance(condition, int) or len(condition.symbols) != 1:
+    """Shrink the ranges of a condition's symbols, given that the condition holds."""
+    if isinstance(condition, int):
+        return
+    atom, *others = condition.atoms()
+    if others and list(condition.terms.values()) == [1]:
+        for factor in (atom, *others):
+            narrow(factor.expr)
+    if len(condition.symbols) != 1:
         return
     (symbol,) = condition.symbols
-    atom = next(condition.atoms())
-    if isinstance(atom, Call) and atom.function == "nonnegative" and (form := linear(atom.args[0])):
-        threshold = ceildiv(-form[2], form[1])
-        assert isinstance(threshold, int)
+    test = atom.function if isinstance(atom, Call) and not others else ""
+    form = linear(atom.args[0]) if isinstance(atom, Call) else None
+    if form and test == "nonnegative":
+        threshold = -(form[2] // form[1])
         if condition == atom.expr:
             symbol.low = max(symbol.low, threshold)
-        elif condition == 1 - atom.expr:
+        else:
             symbol.high = min(symbol.high, threshold - 1)
+    elif form and test == "zero" and condition == atom.expr:
+        symbol.low = symbol.high = -form[2] // form[1]
     elif math.isfinite(symbol.low):
         for _ in range(4096):
-            if symbol.low >= symbol.high or _holds(condition, symbol, int(symbol.low)):
+            if symbol.low >= symbol.high or value_at(condition, {symbol: int(symbol.low)}) != 0:
                 break
             symbol.low += 1
-
-
-def _holds(condition: Dim, symbol: Symbol, value: int) -> bool:
-    try:
-        return substitute(condition, {symbol: value}) == 1
-    except ZeroDivisionError:
-        return True

@@ -138,8 +138,9 @@ class Scope:
 
     depth: int = 0
     open: bool = True
-    # What was learnt inside and must be forgotten on leaving: (table, key) pairs.
-    learnt: list[tuple[dict[Any, Any], Any]] = field(default_factory=list)
+    # What was learnt inside and must be forgotten on leaving: (table, key, entry).
+    learnt: list[tuple[dict[Any, Any], Any, Any]] = field(default_factory=list)
+    nodes: list[Node] = field(default_factory=list)  # Kept for subgraphs only.
 
 
 @dataclass(eq=False, slots=True)

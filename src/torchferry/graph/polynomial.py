@@ -27,6 +27,7 @@ class Symbol(Atom):
         self.symbols = frozenset([self])
         super().__init__()
         self.name, self.low, self.high = name, low, high
+        self.below: Dim | None = None  # For a loop's index, the count that it stays under.
         # Caches of expressions whose newest symbol this is, so that they die with it.
         self.memo: dict[Any, Any] = {}
 

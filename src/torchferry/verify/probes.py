@@ -2,26 +2,18 @@
 
 from __future__ import annotations
 
-import itertools
-import math
+import operator
 from collections.abc import Iterator, Sequence
 
 import torch
 
+from torchferry.capture.tensor import stretched
 from torchferry.graph import Dim, dims
-from torchferry.graph.dims import Expr, Symbol
+from torchferry.graph.dims import Expr, Symbol, value_at
+from torchferry.graph.witnesses import Sizes, witnesses
 from torchferry.inputs import Axes
 
-Sizes = dict[Symbol, int]
 _MOST_GROWTH = 64  # A probe holds at most this many times the example's elements, or 2**22.
-
-
-def value_at(size: Dim, sizes: Sizes) -> int | None:
-    try:
-        value = dims.substitute(size, sizes)
-    except ZeroDivisionError:
-        return None
-    return value if isinstance(value, int) else None
 
 
 def inputs_at(examples: Sequence[torch.Tensor], axes: Axes, sizes: Sizes, scale: float) -> list[torch.Tensor]:
@@ -31,14 +23,38 @@ def inputs_at(examples: Sequence[torch.Tensor], axes: Axes, sizes: Sizes, scale:
     """
     probes = []
     for tensor, shape in zip(examples, axes.shapes, strict=True):
-        target = [value_at(size, sizes) or 0 for size in shape]
-        if not tensor.numel():
-            tensor = tensor.new_ones(target)
-        for axis, (old, new) in enumerate(zip(tensor.shape, target, strict=True)):
-            if old != new:
-                tensor = tensor.index_select(axis, torch.arange(new, device=tensor.device) * old // max(new, 1))
+        tensor = stretched(tensor, [value_at(size, sizes) or 0 for size in shape])
         probes.append(tensor * scale if is_continuous(tensor) else tensor)
     return probes
+
+
+def without_repeats(inputs: Sequence[torch.Tensor], examples: Sequence[torch.Tensor]) -> list[torch.Tensor] | None:
+    """Shake the floats that were stretched, or return None if there are none."""
+    grown = [
+        is_continuous(x) and any(map(operator.gt, x.shape, e.shape)) for x, e in zip(inputs, examples, strict=True)
+    ]
+    generator = torch.Generator().manual_seed(0)
+    shaken = (
+        x * (1 + torch.randn(x.shape, generator=generator) / 4).to(x) if grew else x
+        for x, grew in zip(inputs, grown, strict=True)
+    )
+    return list(shaken) if any(grown) else None
+
+
+def other_values(examples: Sequence[torch.Tensor]) -> Iterator[tuple[str, list[torch.Tensor]]]:
+    """Inputs of the example's shapes that are likely to send a branch the other way."""
+    for label, scale, shift in [
+        ("negated", -1, 0),
+        ("much larger", 37, 0),
+        ("much smaller", 1 / 37, 0),
+        ("higher", 1, 3),
+        ("lower", 1, -3),
+    ]:
+        if any(x.is_floating_point() for x in examples):
+            yield f"{label} values", [x * scale + shift if x.is_floating_point() else x for x in examples]
+    for label, change in [("zero", torch.zeros_like), ("raised", lambda x: ~x if x.dtype is torch.bool else x + 1)]:
+        if not all(x.is_floating_point() for x in examples):
+            yield f"{label} integers", [x if x.is_floating_point() else change(x) for x in examples]
 
 
 def is_continuous(tensor: torch.Tensor) -> bool:
@@ -74,44 +90,8 @@ def size_trials(axes: Axes) -> Iterator[tuple[set[Symbol], list[Sizes]]]:
         yield {symbol}, [sizes for sizes in alone if sizes != example and _allowed(sizes, axes)]
 
 
-def witnesses(condition: Expr, axes: Axes) -> Iterator[Sizes]:
-    """Sizes at which a condition is not as it is for the example: near ones first, and then far ones."""
-    example = axes.example
-    seen = value_at(condition, example)
-
-    def differs(change: Sizes) -> bool:
-        return value_at(condition, example | change) not in (seen, None) and _allowed(example | change, axes)
-
-    symbols = sorted(condition.symbols, key=lambda symbol: symbol.serial)
-    found = False
-    for symbol in symbols:
-        n = example[symbol]
-        marks = [abs(c) + d for c in _constants(condition) for d in (0, 1, -1)]
-        candidates = {*range(max(n - 64, 1), n + 65), *range(1, 9), *marks, *(n * 2**k for k in range(1, 12))}
-        hits = [size for size in sorted(candidates - {0}, key=lambda size: abs(size - n)) if differs({symbol: size})]
-        chosen = [
-            *hits[:3],
-            *[size for size in hits if size == 2 * n],
-            *[size for size in hits[3:] if size <= 4 * n][-1:],
-        ]
-        # Only as a last resort an empty axis, which some of ONNX Runtime's kernels do not survive.
-        for size in dict.fromkeys(chosen or [0] * differs({symbol: 0})):
-            found = True
-            yield example | {symbol: size}
-    if not found:
-        choices = ([1, 2, example[s] + 1, 2 * example[s], 8 * example[s]] for s in symbols)
-        changes = (
-            dict(zip(symbols, sizes, strict=True)) for sizes in itertools.islice(itertools.product(*choices), 625)
-        )
-        yield from (example | change for change in itertools.islice(filter(differs, changes), 3))
-
-
-def _constants(size: Dim) -> Iterator[int]:
-    if isinstance(size, int):
-        yield size
-        return
-    for monomial, factor in size.terms.items():
-        yield from (factor, math.isqrt(abs(factor)))
-        for atom in monomial:
-            for argument in getattr(atom, "args", ()):
-                yield from _constants(argument)
+def other_sides(condition: Dim, axes: Axes) -> Iterator[Sizes]:
+    """Input sizes at which a condition is not as it is for the example."""
+    opposite = 1 - condition if value_at(condition, axes.example) else condition
+    if isinstance(opposite, Expr):
+        yield from witnesses(opposite, axes.example, lambda sizes: _allowed(sizes, axes))

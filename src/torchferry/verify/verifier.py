@@ -12,15 +12,16 @@ import torch
 
 from torchferry import trees
 from torchferry.capture import Capture
-from torchferry.capture.conditions import Condition
+from torchferry.capture.conditions import Condition, is_input_size
 from torchferry.errors import Blocker, ExportError
-from torchferry.graph import Graph, Value
+from torchferry.graph import Graph, Value, dims
 from torchferry.graph.dims import Symbol
 from torchferry.graph.shapes import RANDOM
+from torchferry.graph.witnesses import Sizes
 from torchferry.inputs import Axes, Call
 from torchferry.model import Model
 from torchferry.verify import compare, probes
-from torchferry.verify.rounding import OtherRounding
+from torchferry.verify.modes import OtherRounding, StepLimit
 from torchferry.verify.runtime import as_real
 
 Tensors = Sequence[torch.Tensor]
@@ -60,6 +61,7 @@ class Verifier:
         self.random = _random_values(captured.graph)
         self.found = Verification()
         self._probed = [axes.example]
+        self._may_not_end = any(node.op == "Loop" and node.inputs[0] is None for node in captured.graph.walk())
 
     @functools.cached_property
     def _runner(self) -> Runner:
@@ -78,7 +80,7 @@ class Verifier:
     def _is_harmless(self, condition: Condition) -> bool:
         assert condition.holds is not None
         tried = False
-        for sizes in probes.witnesses(condition.holds, self.axes):
+        for sizes in probes.other_sides(condition.holds, self.axes):
             tried = True
             for scale in (1, 37):
                 inputs = probes.inputs_at(self.call.tensors, self.axes, sizes, scale)
@@ -107,9 +109,10 @@ class Verifier:
                 varied |= {symbol for symbol, size in sizes.items() if size != self.axes.example[symbol]}
         if not varied and any(map(probes.is_continuous, self.call.tensors)):
             self._probe(self.axes.example)
-        for condition in self.captured.harmless:
-            if all(symbol.name for symbol in condition.symbols) and not self._tried_other_side(condition):
-                next(filter(self._probe, probes.witnesses(condition, self.axes)), None)
+        for condition in self.captured.probed:
+            if is_input_size(condition) and not self._tried_other_side(condition):
+                next(filter(self._probe, probes.other_sides(condition, self.axes)), None)
+        self._probe_values()
         for symbol in self.axes.example:
             if symbol not in varied:
                 self.found.notes.append(f"The model accepted no other size of {symbol.name!r} that was tried.")
@@ -118,19 +121,55 @@ class Verifier:
                 self.found.notes.append(f"{name!r} is random, so only its shape and dtype were compared.")
         return self.found
 
-    def _tried_other_side(self, condition: Any) -> bool:
-        return len({probes.value_at(condition, sizes) for sizes in self._probed}) > 1
+    def _probe_values(self) -> None:
+        """Where the model branches or loops on values, try other values, and say what was not reached."""
+        on_values = [condition for condition in self.captured.probed if not is_input_size(condition)]
+        if not on_values:
+            return
+        graph = self.captured.graph
+        tests = [
+            node
+            for node in graph.nodes
+            if node.op == "If" and not is_input_size(node.needs()[0].node.attrs.get("value", 0))
+        ]
+        watched = Graph(graph.inputs, [node.needs()[0] for node in tests], graph.outputs[0].g.root)
+        run_tests = self.runner_of(watched) if tests else lambda inputs: []
+        seen = [{bool(side)} for side in run_tests(self.call.tensors)]
+        for label, inputs in probes.other_values(self.call.tensors):
+            if (want := self._try_eager(inputs)) is not None:
+                self._check(label, inputs, want)
+                for sides, side in zip(seen, run_tests(inputs), strict=True):
+                    sides.add(bool(side))
+        for file, line in dict.fromkeys(
+            node.origin[:2] for node, sides in zip(tests, seen, strict=True) if len(sides) == 1
+        ):
+            self.found.notes.append(
+                f"The branch at {file}:{line} went one way on every input. Try the other with verify_inputs."
+            )
 
-    def _probe(self, sizes: probes.Sizes) -> bool:
+    def _tried_other_side(self, condition: Any) -> bool:
+        return len({dims.value_at(condition, sizes) for sizes in self._probed}) > 1
+
+    def _probe(self, sizes: Sizes) -> bool:
         """Check these sizes, if the model accepts them."""
         inputs = probes.inputs_at(self.call.tensors, self.axes, sizes, 0.83)
         want = self._try_eager(inputs)
-        if want is not None:
-            self._probed.append(sizes)
-            self._check(
-                ", ".join(f"{symbol.name}={size}" for symbol, size in sizes.items()) or "other values", inputs, want
+        if want is None:
+            return False
+        self._probed.append(sizes)
+        label = ", ".join(f"{symbol.name}={size}" for symbol, size in sizes.items()) or "other values"
+        try:
+            self._check(label, inputs, want)
+        except ExportError:
+            # Stretching repeats rows, which makes a matrix singular and any two results rounding noise.
+            distinct = probes.without_repeats(inputs, self.call.tensors)
+            if distinct is None or (want := self._try_eager(distinct)) is None or self._mismatch(distinct, want):
+                raise
+            self.found.inputs.append(label)
+            self.found.notes.append(
+                f"At {label} the file matched only once the input's repeated rows were made distinct."
             )
-        return want is not None
+        return True
 
     def _check(self, label: str, inputs: Tensors, want: Tensors) -> None:
         if mismatch := self._mismatch(inputs, want):
@@ -146,7 +185,8 @@ class Verifier:
 
     def _try_eager(self, inputs: Tensors, mode: Any = None) -> list[torch.Tensor] | None:
         try:
-            return self._eager(inputs, mode)
+            with StepLimit() if self._may_not_end else contextlib.nullcontext():
+                return self._eager(inputs, mode)
         except Exception:  # The model does not take this input, so the file need not either.
             return None
 

@@ -1,4 +1,4 @@
-"""Run the model as another correct runtime might: ties broken ONNX's way, and other rounding."""
+"""Other ways to run the eager model: as another correct runtime might, or for a limited time."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ import torch
 from torchferry import torch_private
 
 aten = torch.ops.aten
+# These round the places that they sample, which moves a steep image by more than its own last place.
+_ROUND_POSITIONS = ("linear1d", "linear2d", "linear3d", "bicubic2d", "grid_sampler")
 _UNITS_OF_ROUNDING = {torch.float64: 16, torch.float32: 16, torch.float16: 1, torch.bfloat16: 1}
 
 
@@ -25,6 +27,11 @@ class OtherRounding(torch_private.DispatchMode):
             return _first_of_equals(*args)
         if func is aten.sort.default:
             return aten.sort.stable(args[0], stable=True, **dict(zip(("dim", "descending"), args[1:], strict=False)))
+        if func is aten.kthvalue.default:
+            return _kth_of_equals(*args)
+        if self.generator and any(word in func.name() for word in _ROUND_POSITIONS) and args[0].is_floating_point():
+            wide = torch_private.tree_map(lambda x: x.double() if _is_float(x) else x, args)
+            return func(*wide, **kwargs).to(args[0].dtype)
         result = func(*args, **kwargs)
         first = result[0] if isinstance(result, tuple) else result
         if self.generator and isinstance(first, torch.Tensor) and first.dtype in _UNITS_OF_ROUNDING:
@@ -35,6 +42,18 @@ class OtherRounding(torch_private.DispatchMode):
                 # Whole numbers are masks, counts and indices, which every runtime gets exactly.
                 first.copy_(torch.where(first == first.round(), first, first + first * noise))
         return result
+
+
+class StepLimit(torch_private.DispatchMode):
+    """A model's `while` may never end on a made-up input."""
+
+    left = 50_000
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        self.left -= 1
+        if self.left == 0:
+            raise TimeoutError
+        return func(*args, **kwargs or {})
 
 
 def _only_moves(func: Any) -> bool:
@@ -56,6 +75,15 @@ def _only_moves(func: Any) -> bool:
         "flip",
     )
     return any(word in func.name() for word in words) and "softmax" not in func.name()
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and x.is_floating_point()
+
+
+def _kth_of_equals(x: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False) -> Any:
+    lowest = _first_of_equals(x, k, dim, largest=False)
+    return tuple((part.narrow(dim, -1, 1) if keepdim else part.select(dim, -1)) if x.ndim else part for part in lowest)
 
 
 def _first_of_equals(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, _sorted: bool = True) -> Any:

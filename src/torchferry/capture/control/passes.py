@@ -1,0 +1,67 @@
+"""What surrounds each run of the model, so that its control flow can be converted."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchferry import torch_private
+from torchferry.capture import sites
+from torchferry.capture.control.installing import Installer
+from torchferry.capture.control.plan import Plan
+from torchferry.capture.control.runtime import Control
+from torchferry.capture.numbers import SYMBOLIC
+from torchferry.capture.recorder import Recorder
+
+_HIGHER_ORDER = ("cond", "while_loop", "scan", "map")
+
+
+@contextlib.contextmanager
+def converting(plan: Plan, installer: Installer, recorder: Recorder) -> Iterator[None]:
+    control = recorder.g.converter = Control(plan, recorder)
+
+    def hash_of(size: Any) -> int:
+        # Rewritten code compares keys to look them up, so there a hash only files an entry.
+        frame = next(sites.frames(recorder.g.top), None)
+        return hash(size.node.hint if frame and control in frame.f_code.co_consts else int(size))
+
+    def power(base: Any, exponent: Any) -> Any:  # PyTorch's own refuses a negative base.
+        return (
+            base.__float_pow__(torch.sym_float(exponent))
+            if isinstance(exponent, (int, float, *SYMBOLIC))
+            else NotImplemented
+        )
+
+    with contextlib.ExitStack() as restore:
+        for kind, name, method in [(torch.SymInt, "__hash__", hash_of), (torch.SymFloat, "__pow__", power)]:
+            restore.callback(setattr, kind, name, getattr(kind, name))
+            setattr(kind, name, method)
+        for kind in SYMBOLIC:
+            kind.__getattribute__ = _attribute  # type: ignore[assignment,method-assign]
+            restore.callback(delattr, kind, "__getattribute__")
+        for name in _HIGHER_ORDER:
+            if (function := torch_private.higher_order_function(name)) is not None:
+                restore.callback(setattr, function, "__code__", function.__code__)
+                function.__code__ = _redirect.__code__.replace(co_name=name)
+        restore.enter_context(installer.installed(control))
+        yield
+
+
+def _attribute(number: Any, name: str) -> Any:
+    """`isinstance` falls back on `__class__`. To the model, though not to PyTorch, a size is an int."""
+    if name == "__class__" and sites.is_users(inspect.currentframe().f_back):  # type: ignore[arg-type,union-attr]
+        return type(number.node.hint)
+    return object.__getattribute__(number, name)
+
+
+def _redirect(*args: Any, **kwargs: Any) -> Any:
+    """Runs as the body of `torch.cond` and its kin, among their globals, however the user imported them."""
+    import sys
+
+    from torchferry.capture.control import higher_order
+
+    return getattr(higher_order, sys._getframe().f_code.co_name)(*args, **kwargs)

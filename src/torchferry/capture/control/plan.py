@@ -1,0 +1,147 @@
+"""What earlier runs have shown must be converted, and what could not be."""
+
+from __future__ import annotations
+
+import ast
+import functools
+import linecache
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from torchferry.capture import sites
+from torchferry.capture.sites import Position, Step, position_of
+
+FUNCTIONS = (ast.FunctionDef, ast.Lambda)
+# Of PyTorch's own code, only layers and functional forms are a model's logic.
+_TORCH_LOGIC = tuple(os.path.join(sites.TORCH, *parts) for parts in (["nn", ""], ["functional.py"], ["ao", ""]))
+_TORCH_DISPATCH = tuple(os.path.join(sites.TORCH, "nn", "modules", name) for name in ("module.py", "container.py"))
+
+
+class Site(NamedTuple):
+    """A piece of source. As a region, `wide` adds the statements after it in its block."""
+
+    file: str
+    position: Position
+    wide: bool = False
+    is_loop: bool = False
+
+
+class Retry(BaseException):
+    """Abandon this run of the model: the plan has changed."""
+
+
+@dataclass
+class Plan:
+    functions: dict[Site, Step] = field(default_factory=dict)  # To rewrite, and where each was seen running.
+    regions: set[Site] = field(default_factory=set)  # To run once for each side of their conditions.
+    loops: set[Site] = field(default_factory=set)  # Loops of fixed length that can stop early.
+    peeled: set[Site] = field(default_factory=set)  # Loops whose first round differs from the rest.
+    declined: dict[Site, str] = field(default_factory=dict)  # Regions and loops that failed, and why.
+    unexplorable: dict[Site, str] = field(default_factory=dict)  # Statements whose other side would not run.
+    autograd: bool = False
+
+    def progress(self) -> tuple[int, ...]:
+        return tuple(len(part) if isinstance(part, set | dict) else part for part in vars(self).values())
+
+    def check_lost(self, error: Exception, lost: Mapping[str, tuple[Site, str]]) -> None:
+        """Retry with a wider region if the error is a read of a variable that a region could not join."""
+        name = re.search(r"'(\w+)'", str(error)) if isinstance(error, NameError) else None
+        if name and name[1] in lost:
+            raise self.decline(*lost[name[1]])
+
+    def decline(self, site: Site, why: str) -> Retry:
+        if site.is_loop and site not in self.peeled:
+            self.peeled.add(site)
+        else:
+            self.declined.setdefault(site, why)
+        return Retry()
+
+    def rewrite_innermost(self, stack: Sequence[Step]) -> None:
+        """Let `len`, `int`, `range` and their kin stay symbolic where a number was frozen."""
+        for frame in filter(is_logic, stack):
+            path = syntax_around(frame)
+            if function := next((node for node in reversed(path) if isinstance(node, FUNCTIONS)), None):
+                self.functions.setdefault(Site(frame.f_code.co_filename, position_of(function)), frame)
+            if not sites.in_torch(frame):
+                return
+
+
+def is_logic(frame: Step) -> bool:
+    file = frame.f_code.co_filename
+    return not sites.in_torch(frame) or (file.startswith(_TORCH_LOGIC) and not file.startswith(_TORCH_DISPATCH))
+
+
+def file_syntax(file: str) -> ast.Module | None:
+    return _parsed("".join(linecache.getlines(file)))
+
+
+@functools.lru_cache(maxsize=16)
+def _parsed(source: str) -> ast.Module | None:
+    try:
+        return ast.parse(source) if source else None
+    except SyntaxError:
+        return None
+
+
+def syntax_around(frame: Step) -> list[Any]:
+    return sites.path_to(file_syntax(frame.f_code.co_filename), frame.f_code, frame.f_lasti)
+
+
+def regions_around(stack: Sequence[Step]) -> Iterator[tuple[dict[Site, Step], Site]]:
+    """(function, region) pairs that could be run twice for a condition, the smallest first."""
+    for frame in filter(is_logic, stack):
+        file, path = frame.f_code.co_filename, syntax_around(frame)
+        depth = next((n for n in reversed(range(len(path))) if isinstance(path[n], FUNCTIONS)), None)
+        if depth is None:
+            return  # Code without source could do anything with the answer.
+        function = {Site(file, position_of(path[depth])): frame}
+        if is_generator(path[depth]):
+            continue
+        for parent, node in reversed(list(zip(path[depth:], path[depth + 1 :], strict=False))):
+            site = Site(file, position_of(node))
+            if isinstance(node, ast.stmt):
+                if not isinstance(node, ast.While) and (isinstance(node, ast.Return) or not exits(node)):
+                    yield function, site
+                yield function, site._replace(wide=True)
+            elif isinstance(node, ast.ListComp | ast.GeneratorExp):
+                if node.generators[0].iter not in path and not binds_names(node):
+                    yield function, site
+            elif (
+                is_choice(node)
+                or isinstance(parent, ast.Lambda)
+                or (isinstance(parent, ast.While) and node is parent.test)
+            ):
+                yield function, site
+
+
+def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
+    """What lies under a node, apart from the insides of functions and classes defined there."""
+    for child in ast.iter_child_nodes(node):
+        yield child
+        if not isinstance(child, (*FUNCTIONS, ast.AsyncFunctionDef, ast.ClassDef)):
+            yield from own_nodes(child)
+
+
+def is_generator(function: ast.AST) -> bool:
+    return any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in own_nodes(function))
+
+
+def binds_names(node: ast.AST) -> bool:
+    return any(isinstance(inner, ast.NamedExpr) for inner in ast.walk(node))
+
+
+def is_choice(node: ast.AST) -> bool:
+    return isinstance(node, ast.IfExp) and not binds_names(node)
+
+
+def exits(node: ast.AST, kinds: tuple[type, ...] = (ast.Return, ast.Break, ast.Continue)) -> bool:
+    """Whether running a statement can leave the block that it stands in, other than by an error."""
+    if isinstance(node, (*FUNCTIONS, ast.AsyncFunctionDef, ast.ClassDef, ast.expr)):
+        return False
+    if isinstance(node, ast.For | ast.While):
+        outward = tuple(kind for kind in kinds if kind is ast.Return)
+        return any(exits(inner, outward) for inner in node.body) or any(exits(inner, kinds) for inner in node.orelse)
+    return isinstance(node, kinds) or any(exits(child, kinds) for child in ast.iter_child_nodes(node))
