@@ -200,7 +200,8 @@ def test_residuals_are_empty_unless_the_matrix_is_tall_and_of_full_rank(driver):
     [
         (lambda a: linalg.svd(a).U, "svdvals"),
         (lambda a: linalg.eigh(a).eigenvectors, "eigvalsh"),
-        (lambda a: linalg.eigvals(a), "eigvalsh"),
+        (lambda a: linalg.eigvals(a), "is symmetric"),
+        (lambda a: torch.view_as_real(linalg.eig(a).eigenvectors), "is symmetric"),
         (lambda a: linalg.lstsq(a, a, rcond=0.1).solution, "gelsd"),
     ],
 )

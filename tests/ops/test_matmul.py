@@ -73,3 +73,16 @@ def test_grouped_products_follow_the_offsets(form, opset):
         return *map(torch.randn, shapes[form]), torch.tensor(offsets, dtype=torch.int32)
 
     check(torch._grouped_mm, inputs(4, 8, 12), inputs(0, 16, 16), inputs(4, 4, 20), opset=opset)
+
+
+def test_expert_weights_are_cut_when_the_file_is_written():
+    class Experts(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(3, 8, 4))
+
+        def forward(self, x, offsets):
+            return torch._grouped_mm(x, self.weight.mT, offsets)
+
+    proto = check(Experts(), *((torch.randn(ends[-1], 4), torch.tensor(ends).int()) for ends in [(1, 3, 4), (0, 5, 5)]))
+    assert [tuple(x.dims) for x in proto.graph.initializer if len(x.dims) > 1] == [(4, 8)] * 3

@@ -72,7 +72,8 @@ def lu_unpack(g: Builder, lu: Value, pivots: Value, data: bool = True, order: bo
 
 @translates("linalg_lu")
 def lu(g: Builder, a: Value, *, pivot: bool = True) -> tuple[Value, ...]:
-    return lu_unpack(g, *lu_factor(g, a, pivot=pivot)[:2])
+    packed, pivots, _ = lu_factor(g, a, pivot=pivot)
+    return lu_unpack(g, packed, pivots)
 
 
 @translates("linalg_lu_solve")

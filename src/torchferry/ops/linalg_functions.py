@@ -79,6 +79,10 @@ def _norm(a: Value, order: Any) -> Value:
 
 @translates("linalg_matrix_norm")
 def matrix_norm(g: Builder, a: Promoted, order: float, axes: Ints, keepdim: bool) -> Value:
+    return _norm_over(a, order, axes, keepdim)
+
+
+def _norm_over(a: Value, order: float | str, axes: Ints, keepdim: bool) -> Value:
     axes = [axis % a.rank for axis in axes]
     norm = _norm(a.permute(*(axis for axis in range(a.rank) if axis not in axes), *axes), order)
     return norm.unsqueeze(*axes) if keepdim else norm
@@ -87,7 +91,7 @@ def matrix_norm(g: Builder, a: Promoted, order: float, axes: Ints, keepdim: bool
 @translates("nuclear_norm")
 def nuclear_norm(g: Builder, a: Value, *arguments: Any) -> Value:
     *axes, keepdim = arguments
-    return matrix_norm(g, a, "nuc", axes[0] if axes else (0, 1), keepdim)
+    return _norm_over(a, "nuc", axes[0] if axes else (0, 1), keepdim)
 
 
 @translates("linalg_cond")

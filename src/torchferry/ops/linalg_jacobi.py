@@ -16,7 +16,7 @@ from torchferry.graph import Builder, Dim, DType, Value, dims
 from torchferry.graph.ir import Type
 from torchferry.ops import matrices as m
 from torchferry.ops.linalg_householder import qr
-from torchferry.ops.registry import translates
+from torchferry.ops.registry import translates, translates_complex
 
 _MOST_SWEEPS = 60  # Convergence is quadratic, and takes about ten.
 _ORTHOGONAL = 1e-14  # The cosine below which two rows are left alone.
@@ -141,8 +141,8 @@ def eigh(g: Builder, a: Value, triangle: str, with_vectors: bool) -> tuple[Value
     return eigvalsh(g, a, triangle), vectors if with_vectors else g.full([0], 0, a.dtype)
 
 
-@translates("linalg_eig", "linalg_eigvals", "_linalg_eigvals")
-def eig(g: Builder, a: Value) -> Value:
+@translates_complex("linalg_eig", "linalg_eigvals", "_linalg_eigvals")
+def eig(g: Builder, a: Any) -> Value:
     raise Unsupported(
         "The eigenvalues of a general matrix come in an order that only LAPACK can repeat.",
         "If the matrix is symmetric, use torch.linalg.eigvalsh.",

@@ -107,7 +107,8 @@ def grouped_mm(
     def groups(x: Value, axis: int) -> Sequence[Value]:
         """A matrix is cut along `axis`, and has one more part: what lies past the last offset."""
         if x.rank == 3:
-            return [x.select(0, group) for group in range(count)]
+            # A slice of a weight stays a view until it is written.
+            return [x.slice(0, group, group + 1).squeeze(0) for group in range(count)]
         sizes = [end - start for start, end in itertools.pairwise([0, *ends, x.shape[axis]])]
         return g.Split(x, axis=axis, split=sizes, outputs=count + 1)
 
