@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from torchferry.graph import Dim, DType, Shape, Value, dims
 from torchferry.graph.indices import resized, without_edges
+from torchferry.graph.reshaping import constant_target
 from torchferry.graph.shapes.layout import slice_bounds
 from torchferry.targets.onnx.lowerer import Lowerer, expands
-from torchferry.targets.onnx.spelling import constant_target
 
 
 @expands("Reshape", below=14)
