@@ -11,6 +11,7 @@ from torchferry.capture.programs import borrow
 from torchferry.options import Options, checked_options
 from torchferry.pipeline import Pipeline, exclusively
 from torchferry.result import Export
+from torchferry.saving import save
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -72,7 +73,7 @@ def export(
     borrowed, call = borrow(model, args, kwargs)
     with exclusively(), borrowed:
         pipeline = Pipeline(borrowed, call, options)
-        result = Export(pipeline, *pipeline.save(f, options.opset_version, external_data=external_data, verify=verify))
+        result = Export(*save(pipeline, f, options.opset_version, external_data=external_data, verify=verify))
     if verbose:
         print(result, result.verification or "Not verified.", sep="\n")
     return result

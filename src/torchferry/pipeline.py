@@ -1,17 +1,16 @@
-"""The way from a model to a verified file."""
+"""The way from a model to an optimised graph, and the checks on what a target makes of it."""
 
 from __future__ import annotations
 
 import contextlib
-import tempfile
 import threading
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, Protocol, TypeVar
 
 import torch
 
-from torchferry import files, torch_private
+from torchferry import torch_private
 from torchferry.capture import capture
 from torchferry.capture.conditions import Condition
 from torchferry.errors import Blocker, ExportError
@@ -20,13 +19,9 @@ from torchferry.graph.dims import Symbol
 from torchferry.heap import old_objects_frozen
 from torchferry.inputs import Call, axis_index, declare_axes, port_names
 from torchferry.model import Model
-from torchferry.ops.values import tensor_of
 from torchferry.optimize import optimize
-from torchferry.optimize.folding import byte_size
 from torchferry.options import Options, suggestion
-from torchferry.targets.onnx import Interface, Program, lower, writer
 from torchferry.verify import Verification, Verifier
-from torchferry.verify.runtime import LARGE_FILE, Session
 from torchferry.verify.verifier import Runner
 
 _turn = threading.Lock()
@@ -45,8 +40,16 @@ def exclusively() -> Iterator[None]:
         yield
 
 
+class Product(Protocol):
+    def runner(self, graph: Graph | None = None) -> Runner:
+        """What was built, as a function of the input tensors. Given another graph, the same for that."""
+
+
+T = TypeVar("T", bound=Product)
+
+
 class Pipeline:
-    """A captured model, which can be written at any opset. Use it while `model` is entered."""
+    """A captured model, which can go to any target. Use it while `model` is entered."""
 
     def __init__(self, model: Model, call: Call, options: Options) -> None:
         self.model, self.call, self.options = model, call, options
@@ -81,7 +84,7 @@ class Pipeline:
                 Blocker(f"dynamic_axes names {name!r}, which is not among {known}.", suggestion(str(name), known))
                 for name in unknown
             )
-        self.interface = Interface(names, output_axes, store_weights=options.export_params)
+        self.output_names, self.output_axes = names, output_axes
         self.graph = optimize(graph, fold_weights=options.do_constant_folding) if options.optimize else graph
         self._write_counts = list(map(torch_private.write_count, self.captured.weights))
         self._settled = False
@@ -111,99 +114,43 @@ class Pipeline:
                 )
         return other.tensors
 
-    def program(self, opset: int, graph: Graph | None = None) -> Program:
-        options = self.options
-        lowered, folded = lower(
-            graph or self.graph, opset, optimize=options.optimize, fold_weights=options.do_constant_folding
-        )
-        interface = Interface([f"probe_{n}" for n, _ in enumerate(graph.outputs)]) if graph else self.interface
-        return Program(lowered, folded, opset, interface)
-
-    def layout(self, program: Program, data_name: str = "") -> writer.Layout:
+    def check_weights(self) -> None:
         if list(map(torch_private.write_count, self.captured.weights)) != self._write_counts:
             raise ExportError("The model's weights have changed since it was captured. Export it again.")
-        return writer.Layout(program, source_lines=self.options.source_lines, data_name=data_name)
 
-    def write(self, program: Program, path: Path, *, external_data: bool | None, why_inline: str = "") -> None:
-        layout = self.layout(program)
-        too_large = writer.length_of(layout.model) > writer.LARGEST_FILE
-        if (too_large or external_data) and why_inline:
-            reason = "is over 2 GB, so it needs" if too_large else "is asked to have"
-            raise ExportError(f"The model {reason} a data file beside it, but {why_inline}.")
-        if too_large or external_data:
-            layout = self.layout(program, f"{path.name}.data")
-        for target, parts in ((path, layout.model), (path.with_name(f"{path.name}.data"), layout.data)):
-            if parts:
-                with target.open("wb") as file:
-                    writer.write(parts, file)
-
-    def runner(self, program: Program, path: Path | None = None) -> Runner:
-        """The program as a function of the input tensors, from its file or else from a temporary one."""
-        if path is None:
-            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-                self.write(
-                    program,
-                    path := Path(folder, "model.onnx"),
-                    external_data=byte_size(program.initializers.values()) > LARGE_FILE,
-                )
-                return self.runner(program, path)
-        try:
-            session = Session(path)
-        except Exception as error:
-            raise ExportError(
-                f"ONNX Runtime cannot load the export: {error}\nThis is a fault in torchferry: please report it."
-            ) from error
-        weights = {name: tensor_of(value) for name, value in program.weight_inputs.items()}
-        return lambda inputs: session.run(dict(zip(self.input_names, inputs, strict=True)) | weights)
-
-    def save(
-        self, destination: files.Destination, opset: int, *, external_data: bool | None, verify: bool
-    ) -> tuple[Program, Verification | None]:
+    def deliver(self, build: Callable[[], AbstractContextManager[T]], *, verify: bool) -> tuple[T, Verification | None]:
+        """Build the graph for a target, and check it. `build` keeps its work only if no error leaves its block."""
         while True:
             try:
-                return self._save(destination, opset, external_data, verify)
+                with contextlib.ExitStack() as stack:
+                    try:
+                        product = stack.enter_context(build())
+                    except ExportError as error:
+                        certain = [c.blocker for c in self.captured.conditions if c.frozen or not c.on_input_sizes]
+                        raise ExportError([*error.blockers, *certain], error.opset) from error.__cause__
+                    return product, self._checked(product, verify)
             except _AxesChanged:
                 self.capture()
 
-    def _save(
-        self, destination: files.Destination, opset: int, external_data: bool | None, verify: bool
-    ) -> tuple[Program, Verification | None]:
-        try:
-            program = self.program(opset)
-        except ExportError as error:
-            certain = [c.blocker for c in self.captured.conditions if c.frozen or not c.on_input_sizes]
-            raise ExportError([*error.blockers, *certain], opset) from None
-        with files.staged(destination) if destination is not None else contextlib.nullcontext() as draft:
-            if draft:
-                why_inline = (
-                    "external_data=False"
-                    if external_data is False
-                    else ""
-                    if files.path_of(destination)
-                    else "f is not a path"
-                )
-                self.write(program, draft, external_data=external_data, why_inline=why_inline)
-
-            def runner_of(graph: Graph | None) -> Runner:
-                return self.runner(self.program(opset, graph)) if graph else self.runner(program, draft)
-
-            verifier = Verifier(self.model, self.call, self.axes, self.captured, self.interface.output_names, runner_of)
-            if not self._settled and (unsettled := list(verifier.unsettled())):
-                if empty := _only_when_empty(unsettled):
-                    self.nonempty += empty
-                    raise _AxesChanged
-                if optional := self.axes.optional & dims.symbols_of(*(c.holds for c in unsettled if c.on_input_sizes)):
-                    self.axes.fix(optional)
-                    raise _AxesChanged
-                raise ExportError([condition.blocker for condition in unsettled], opset)
-            self._settled = True
-            found = verifier.verify(self.extra_inputs) if verify else None
-            for symbol in self.nonempty if found else ():
-                found.notes.append(
-                    f"When {symbol.name!r} is 0 the model's result has another form, and the file raises an error."
-                )  # type: ignore[union-attr]
-            del verifier  # Windows cannot move a file that the runtime has mapped.
-        return program, found
+    def _checked(self, product: Product, verify: bool) -> Verification | None:
+        verifier = Verifier(self.model, self.call, self.axes, self.captured, self.output_names, product.runner)
+        if not self._settled and (unsettled := list(verifier.unsettled())):
+            if empty := _only_when_empty(unsettled):
+                self.nonempty += empty
+            elif optional := self.axes.optional & dims.symbols_of(*(c.holds for c in unsettled if c.on_input_sizes)):
+                self.axes.fix(optional)
+            else:
+                raise ExportError(condition.blocker for condition in unsettled)
+            raise _AxesChanged
+        self._settled = True
+        if not verify:
+            return None
+        found = verifier.verify(self.extra_inputs)
+        found.notes += [
+            f"When {s.name!r} is 0 the model's result has another form, and running raises an error."
+            for s in self.nonempty
+        ]
+        return found
 
 
 class _AxesChanged(Exception):

@@ -11,8 +11,9 @@ import torch
 from torchferry.errors import ExportError
 from torchferry.files import Destination
 from torchferry.options import checked_opset
-from torchferry.pipeline import Pipeline, exclusively
-from torchferry.targets.onnx import Program, writer
+from torchferry.pipeline import exclusively
+from torchferry.saving import OnnxModel, save
+from torchferry.targets.onnx import writer
 from torchferry.targets.onnx.text import to_text
 from torchferry.verify import Verification
 from torchferry.verify.verifier import Runner
@@ -27,8 +28,8 @@ class Export:
     `str()` gives the graph as text. Calling it with the model's arguments runs it in ONNX Runtime.
     """
 
-    def __init__(self, pipeline: Pipeline, program: Program, verification: Verification | None) -> None:
-        self._pipeline, self._program = pipeline, program
+    def __init__(self, model: OnnxModel, verification: Verification | None) -> None:
+        self._model, self._pipeline, program = model, model.pipeline, model.program
         self.verification = verification
         self.opset_version = program.opset
         self.input_names = [port.name for port in program.body.inputs]
@@ -52,15 +53,15 @@ class Export:
         verify = pipeline.options.verify and not same if verify is None else verify
         external_data = pipeline.options.external_data if external_data is None else external_data
         with exclusively(), pipeline.model:
-            program, found = pipeline.save(f, opset, external_data=external_data, verify=verify)
-        return Export(pipeline, program, found or (self.verification if same else None))
+            model, found = save(pipeline, f, opset, external_data=external_data, verify=verify)
+        return Export(model, found or (self.verification if same else None))
 
     @functools.cached_property
     def model_proto(self) -> onnx.ModelProto:
         """The model as the `onnx` package holds it, with a copy of the weights."""
         import onnx
 
-        parts = self._pipeline.layout(self._program).model
+        parts = self._model.layout().model
         if writer.length_of(parts) > writer.LARGEST_FILE:
             raise ExportError(
                 "A ModelProto cannot hold over 2 GB. Save the model, and load it with load_external_data=False."
@@ -74,13 +75,13 @@ class Export:
 
     @functools.cached_property
     def _runner(self) -> Runner:
-        return self._pipeline.runner(self._program)
+        return self._model.runner()
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         return self._runner(self._pipeline.tensors_of("The call", args, kwargs))
 
     def __str__(self) -> str:
-        return to_text(self._program)
+        return to_text(self._model.program)
 
     def __repr__(self) -> str:
         return f"<Export of {self.input_names} to {self.output_names} at opset {self.opset_version}>"

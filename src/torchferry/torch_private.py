@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 Overload: TypeAlias = torch._ops.OpOverload
 no_torch_function = torch._C._disabled_torch_function_impl
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
-keeping_write_count = torch.autograd._unsafe_preserve_version_counter
+keeping_write_count = torch.autograd.grad_mode._unsafe_preserve_version_counter
 without_modes = _disable_current_modes
 tree_map, tree_flatten, tree_unflatten = _pytree.tree_map, _pytree.tree_flatten, _pytree.tree_unflatten
 

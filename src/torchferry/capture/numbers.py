@@ -340,7 +340,7 @@ def symbolic_number(g: CaptureBuilder, value: Value, example: Any) -> Any:
     return Truth(g, size).wrapped() if isinstance(example, bool) else symbolic_size(g, size)
 
 
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+SYMBOLIC: Any = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def graph_form(number: Any) -> Any:

@@ -57,7 +57,7 @@ def _len(x: Any) -> Any:
 def _int(x: Any = 0, *base: Any) -> Any:
     if base or not isinstance(x := number(x), SYMBOLIC):
         return NotImplemented
-    return Integer(x.node.g, x.node.size).wrapped() if isinstance(x, torch.SymBool) else math.trunc(x)  # type: ignore[arg-type,attr-defined]
+    return Integer(x.node.g, x.node.size).wrapped() if x.node.is_bool() else math.trunc(x)
 
 
 def _float(x: Any = 0) -> Any:

@@ -96,7 +96,7 @@ class DynamicList(list[Any]):
         self.extend(items)
         return self
 
-    def __add__(self, items: Any) -> DynamicList:  # type: ignore[override]
+    def __add__(self, items: Any) -> DynamicList:
         return self.__copy__().__iadd__(items)
 
     def __radd__(self, items: Any) -> DynamicList:
@@ -130,7 +130,7 @@ class DynamicList(list[Any]):
     def __reversed__(self) -> Iterator[Any]:
         return iter(self[::-1])
 
-    def __contains__(self, item: object) -> bool:
+    def __contains__(self, item: Any) -> bool:
         return bool((self.stacked() == item).any())
 
     def __repr__(self) -> str:

@@ -41,7 +41,7 @@ def converting(plan: Plan, installer: Installer, recorder: Recorder) -> Iterator
             restore.callback(setattr, kind, name, getattr(kind, name))
             setattr(kind, name, method)
         for kind in SYMBOLIC:
-            kind.__getattribute__ = _attribute  # type: ignore[assignment,method-assign]
+            kind.__getattribute__ = _attribute
             restore.callback(delattr, kind, "__getattribute__")
         for name in _HIGHER_ORDER:
             if (function := torch_private.higher_order_function(name)) is not None:

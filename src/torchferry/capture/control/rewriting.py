@@ -119,9 +119,10 @@ class Rewriter(ast.NodeTransformer):
                 (self.global_names if isinstance(node, ast.Global) else self.outer_names).extend(node.names)
                 self.shared += node.names if isinstance(node, ast.Nonlocal) else []
                 return _code("pass", node)
-            case ast.AnnAssign():
-                assign = ast.copy_location(ast.Assign([node.target], node.value), node)
-                return [self.visit(assign)] if node.value else _code("pass", node)
+            case ast.AnnAssign(value=None):
+                return _code("pass", node)
+            case ast.AnnAssign(value=ast.expr() as value):
+                return [self.visit(ast.copy_location(ast.Assign([node.target], value), node))]
             case ast.Return():
                 value = self.visit(node.value) if node.value else _expression("None", node)
                 stops = "".join(f"{loop}go = {loop}whole = " for loop in self.loops)

@@ -123,7 +123,7 @@ class Control:
         def guarded() -> None:
             self._own = self._regions[-1]
             try:
-                going = self.g.decide(flag.node.size)  # type: ignore[union-attr]
+                going = self.g.decide(size_of(flag))
             finally:
                 self._own = None
             if going:
