@@ -170,6 +170,10 @@ def test_float64_constants_survive_the_runtimes_optimiser():
     compare({"nearly_neutral": model}, (torch.zeros(3, dtype=torch.float64),))
 
 
+def test_the_logarithm_of_a_small_sigmoid_is_finite():
+    check(lambda x: x.sigmoid().log(), torch.linspace(-80, 20, 30))
+
+
 @every(FLOATS[:2])
 def test_logarithms_are_exact_at_powers(dtype, opset):
     compare(named("log2"), (2 ** torch.arange(-120, 120).to(dtype),), opset)

@@ -36,6 +36,7 @@ DRAWS = {
     "geometric_": lambda x: x.clone().geometric_(0.2),
     "log_normal_": lambda x: x.clone().log_normal_(),
     "poisson": lambda x: torch.poisson(x * 20),
+    "binomial": lambda x: torch.binomial(torch.full_like(x, 12), x),
     "gamma": lambda x: torch.distributions.Gamma(x, 2.0, validate_args=False).sample(),
     "beta": lambda x: torch.distributions.Beta(x * 9, x, validate_args=False).sample(),
     "multinomial": lambda x: torch.multinomial(WEIGHTS * x[:, None], 2, True)[:, 1],

@@ -68,9 +68,7 @@ def softplus(g: Builder, x: Value, beta: float, threshold: float) -> Value:
     steep = scaled(x, beta)
     smooth = g.Softplus(steep) if beta == 1 else g.Softplus(steep) / beta
     # Past a high threshold, the two sides differ by less than a rounding.
-    return (
-        smooth if threshold > -math.log(epsilon(x.dtype)) and abs(beta) <= 1 else g.Where(steep > threshold, x, smooth)
-    )
+    return smooth if threshold > -math.log(epsilon(x.dtype)) else g.Where(steep > threshold, x, smooth)
 
 
 @translates("log_sigmoid")

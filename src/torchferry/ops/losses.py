@@ -11,7 +11,7 @@ from torchferry.graph.elementary import log1p, logaddexp, total, wide
 from torchferry.ops.elementwise import xlogy
 from torchferry.ops.registry import Promoted, translates
 
-_NONE, _MEAN = 0, 1
+_NONE, _MEAN, _SUM = range(3)
 
 
 def _reduced(losses: Value, reduction: int, count: Value | None = None) -> Value:
@@ -39,7 +39,8 @@ def smooth_loss(g: Builder, x: Promoted, target: Promoted, reduction: int, knee:
 
 @translates("soft_margin_loss")
 def soft_margin_loss(g: Builder, x: Promoted, target: Promoted, reduction: int) -> Value:
-    return _reduced(g.Softplus(-wide(x) * wide(target)), reduction)
+    # Not Softplus: PyTorch's result is infinite where the exponential overflows.
+    return _reduced(log1p(wide(g.Exp(-x * target))), reduction)
 
 
 @translates("kl_div")
@@ -100,6 +101,30 @@ def cross_entropy(
     if smoothing:
         target = target * (1 - smoothing) + g.tensor(smoothing, x.dtype) / x.shape[axis]
     return _reduced(-total(_per_class(x * target, weight), axis), reduction)
+
+
+@translates("torch_nn::_linear_cross_entropy_batch_chunked_no_reduction")
+def linear_cross_entropy(
+    g: Builder, x: Value, matrix: Value, target: Value, bias: Value | None, weight: Value | None, ignored: Dim, *_: Any
+) -> Value:
+    return _linear_loss(x, matrix, bias, target, weight, _NONE, ignored, 0)
+
+
+@translates("torch_nn::_linear_cross_entropy_batch_chunked")
+def reduced_linear_cross_entropy(
+    g: Builder, x: Value, matrix: Value, target: Value, bias: Value | None, weight: Value | None, *options: Any
+) -> list[Value]:
+    """The other results are gradients, which are empty unless the last three options ask for them."""
+    reduction, ignored, smoothing = options[:3]
+    if any(options[-3:]):
+        return NotImplemented
+    loss = _linear_loss(x, matrix, bias, target, weight, _MEAN if reduction == "mean" else _SUM, ignored, smoothing)
+    return [loss, *(g.full(shape, 0, x.dtype) for shape in ([0, 0], [0, 0], [0]))]
+
+
+def _linear_loss(x: Value, matrix: Value, bias: Value | None, *arguments: Any) -> Value:
+    logits = wide(x) @ wide(matrix).swap()
+    return cross_entropy(x.g, logits + wide(bias) if bias else logits, *arguments)
 
 
 def _rows(x: Value) -> Value:

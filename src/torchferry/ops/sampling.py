@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from torchferry.errors import Unsupported
 from torchferry.graph import Builder, Dim, DType, Value, dims
-from torchferry.graph.elementary import FORMATS, any_true, epsilon, wide
+from torchferry.graph.elementary import FORMATS, any_true, epsilon, log1p, wide
 from torchferry.ops.elementwise import scaled
 from torchferry.ops.registry import Promoted, translates
 
+Like: TypeAlias = Value | Sequence[Dim]  # A shape, or a tensor of that shape.
 _SELU_FLOOR = -1.7580993408473766
 
 
-def _uniform(g: Builder, shape: Sequence[Dim], dtype: DType = DType.float32) -> Value:
-    """From 0 to below 1, in float32 or float64."""
-    return g.RandomUniformLike(g.full(shape, 0, dtype.wide))
+def _template(g: Builder, like: Like, dtype: DType) -> Value:
+    """A float32 or float64 tensor of the wanted shape."""
+    if not isinstance(like, Value):
+        return g.full(like, 0, dtype.wide)
+    return like if like.dtype is dtype.wide and not like.static else g.full(like.shape, 0, dtype.wide)
 
 
-def _normal(g: Builder, shape: Sequence[Dim], dtype: DType) -> Value:
-    return g.RandomNormalLike(g.full(shape, 0, dtype.wide))
+def _uniform(g: Builder, like: Like, dtype: DType = DType.float32) -> Value:
+    """From 0 to below 1."""
+    return g.RandomUniformLike(_template(g, like, dtype))
+
+
+def _normal(g: Builder, like: Like, dtype: DType) -> Value:
+    return g.RandomNormalLike(_template(g, like, dtype))
 
 
 def _exponential(u: Value) -> Value:
@@ -33,18 +41,14 @@ def _moved(x: Value, scale: Any, offset: Any) -> Value:
     return scaled(x, scale) if offset == 0 else scaled(x, scale) + x.g.tensor(offset, x.dtype)
 
 
-def _shape_of(like: Value | Sequence[Dim]) -> Sequence[Dim]:
-    return like.shape if isinstance(like, Value) else like
-
-
 def _refuse_generator(generator: Any) -> None:
     if generator is not None:
         raise Unsupported("A torch.Generator cannot be exported.", "Leave it out.")
 
 
 @translates("rand", "rand_like", "uniform")
-def uniform(g: Builder, like: Any, low: float = 0, high: float = 1, *, result: DType) -> Value:
-    u = _uniform(g, _shape_of(like), result)
+def uniform(g: Builder, like: Like, low: float = 0, high: float = 1, *, result: DType) -> Value:
+    u = _uniform(g, like, result)
     if result is not u.dtype:  # Rounding to nearest could reach 1.
         u = g.Floor(u * 2 ** FORMATS[result][0]) / 2 ** FORMATS[result][0]
     if (low, high) == (0, 1):
@@ -54,8 +58,8 @@ def uniform(g: Builder, like: Any, low: float = 0, high: float = 1, *, result: D
 
 
 @translates("randn", "randn_like", "normal_functional")
-def randn(g: Builder, like: Any, mean: Any = 0, deviation: Any = 1, *, result: DType) -> Value:
-    return _moved(_normal(g, _shape_of(like), result), deviation, mean)
+def randn(g: Builder, like: Like, mean: Any = 0, deviation: Any = 1, *, result: DType) -> Value:
+    return _moved(_normal(g, like, result), deviation, mean)
 
 
 @translates("normal")
@@ -65,15 +69,15 @@ def normal(g: Builder, mean: Any, deviation: Any, shape: Sequence[Dim] | None = 
     return randn(g, shape, mean, deviation, result=result)
 
 
-def _integers(g: Builder, shape: Sequence[Dim], *bounds: Any) -> Value:
+def _integers(g: Builder, like: Like, *bounds: Any) -> Value:
     low, high = (0, *bounds)[-2:]
     span = high - low
     if isinstance(span, int) and span > 2**40:  # More values than one float64 draw covers evenly.
         if span > 2**63:
             raise Unsupported("Random integers from more than 2**63 values cannot be exported.", "Narrow the range.")
-        bits = _integers(g, shape, 2**31) * 2**32 + _integers(g, shape, 2**32)
+        bits = _integers(g, like, 2**31) * 2**32 + _integers(g, like, 2**32)
         return (bits if span == 2**63 else bits % span) + low
-    return _moved(scaled(_uniform(g, shape, DType.float64), span).to(DType.int64), 1, low)
+    return _moved(scaled(_uniform(g, like, DType.float64), span).to(DType.int64), 1, low)
 
 
 @translates("randint")
@@ -85,7 +89,7 @@ def randint(g: Builder, *arguments: Any) -> Value:
 def randint_like(g: Builder, x: Value, *bounds: Any) -> Value:
     end = 2 ** FORMATS[x.dtype][0] + 1 if x.dtype.is_float else int(x.dtype.highest) + 1
     listed = [g.as_size(b.to(DType.int64)) if isinstance(b, Value) else b for b in bounds or [None]]
-    return _integers(g, x.shape, *(end if bound is None else bound for bound in listed))
+    return _integers(g, x, *(end if bound is None else bound for bound in listed))
 
 
 @translates("randperm")
@@ -95,7 +99,7 @@ def randperm(g: Builder, count: Dim) -> Value:
 
 @translates("bernoulli")
 def bernoulli(g: Builder, x: Value, p: Any = None) -> Value:
-    return _uniform(g, x.shape) < g.tensor(x if p is None else p, DType.float32)
+    return _uniform(g, x) < g.tensor(x if p is None else p, DType.float32)
 
 
 # Each turns uniform draws into those of a distribution with the given parameters.
@@ -108,7 +112,7 @@ _QUANTILES: dict[str, Callable[..., Value]] = {
 
 @translates(*_QUANTILES)
 def by_quantile(g: Builder, x: Value, first: float, second: float | None = None, *, op: str) -> Value:
-    return _QUANTILES[op](_uniform(g, x.shape, x.dtype if x.dtype.is_float else DType.float64), first, second)
+    return _QUANTILES[op](_uniform(g, x, x.dtype if x.dtype.is_float else DType.float64), first, second)
 
 
 @translates("log_normal")
@@ -122,20 +126,32 @@ def multinomial(g: Builder, weights: Value, count: Dim, replacement: bool) -> Va
         rows = g.Log(wide(weights)).to(DType.float32).reshape(dims.prod(weights.shape[:-1]), weights.shape[-1])
         return g.Multinomial(rows, sample_size=count, dtype=DType.int64).reshape(*weights.shape[:-1], count)
     # Each class rings after an exponential time at its own rate, and the first to ring are drawn.
-    speed = wide(weights) / _exponential(_uniform(g, weights.shape, weights.dtype))
+    speed = wide(weights) / _exponential(_uniform(g, weights, weights.dtype))
     return g.TopK(speed, K=count, axis=weights.rank - 1, outputs=2)[1]
+
+
+def _arrivals(time: Value, wait: Callable[[Value], Value]) -> Value:
+    """How many waits, each made from an exponential draw, fit in the time. It takes a round for each."""
+    g = time.g
+
+    def step(_: Value, count: Value, left: Value) -> list[Value]:
+        left -= wait(_exponential(_uniform(g, left, left.dtype)))
+        return [any_true((left >= 0) & (left < math.inf)), count + (left >= 0).to(count.dtype), left]
+
+    return g.loop(None, [g.full(time.shape, 0, DType.int64), time.to(DType.float64)], step, proceed=g.tensor(True))[0]
 
 
 @translates("poisson")
 def poisson(g: Builder, rate: Value, generator: Any) -> Value:
-    """Counts arrivals, in about as many rounds as the largest rate."""
     _refuse_generator(generator)
+    return _arrivals(rate, lambda draw: draw)
 
-    def step(_: Value, count: Value, time: Value) -> list[Value]:
-        time -= _exponential(_uniform(g, rate.shape, time.dtype))
-        return [any_true((time > 0) & (time < math.inf)), count + (time > 0).to(count.dtype), time]
 
-    return g.loop(None, [g.full(rate.shape, 0, DType.int64), rate.to(DType.float64)], step, proceed=g.tensor(True))[0]
+@translates("binomial")
+def binomial(g: Builder, trials: Value, p: Value, generator: Any) -> Value:
+    _refuse_generator(generator)
+    rate = g.Abs(log1p(-g.Clip(p.to(DType.float64), min=0, max=1)))
+    return _arrivals(trials.expand(*dims.broadcast_shapes(trials.shape, p.shape)), lambda e: g.Floor(e / rate) + 1)
 
 
 @translates("_standard_gamma", "_sample_dirichlet")
@@ -146,14 +162,14 @@ def standard_gamma(g: Builder, x: Value, generator: Any, *, op: str) -> Value:
     d = g.Where(alpha < 1, alpha + 1, alpha) - 1 / 3
 
     def step(_: Value, drawn: Value) -> list[Value]:
-        z, u = _normal(g, x.shape, d.dtype), _uniform(g, x.shape, d.dtype)
+        z, u = _normal(g, x, d.dtype), _uniform(g, x, d.dtype)
         v = g.Pow(z / g.Sqrt(d * 9) + 1, 3)
         rejected = (v < 0) | (g.Log(u) > z * z * 0.5 + d * (1 - v + g.Log(v)))
         drawn = g.Where((drawn < 0) & ~rejected, d * v, drawn)
         return [any_true(drawn < 0), drawn]
 
     (drawn,) = g.loop(None, [g.full(x.shape, -1, d.dtype)], step, proceed=g.tensor(True))
-    drawn = g.Where(alpha < 1, drawn * g.Pow(1 - _uniform(g, x.shape, d.dtype), 1 / alpha), drawn)
+    drawn = g.Where(alpha < 1, drawn * g.Pow(1 - _uniform(g, x, d.dtype), 1 / alpha), drawn)
     tiny = 2.0 ** FORMATS[x.dtype][1]
     if op == "_standard_gamma":
         return g.Max(drawn, tiny)
@@ -165,7 +181,7 @@ def standard_gamma(g: Builder, x: Value, generator: Any, *, op: str) -> Value:
 def native_dropout(g: Builder, x: Value, p: float, train: bool | None) -> tuple[Value, Value]:
     if train is False:
         return x, g.full(x.shape, True, DType.bool)
-    kept = _uniform(g, x.shape) >= p
+    kept = _uniform(g, x) >= p
     return x * scaled(kept.to(x.dtype), 1 / (1 - p) if p < 1 else 0), kept
 
 
@@ -175,7 +191,7 @@ def dropout(g: Builder, x: Value, p: float, train: bool, *, op: str) -> Value:
         return x
     if p == 1:
         return x * 0
-    kept = _uniform(g, [*x.shape[:2], *[1] * (x.rank - 2)] if "feature" in op else x.shape) >= p
+    kept = _uniform(g, [*x.shape[:2], *[1] * (x.rank - 2)] if "feature" in op else x) >= p
     if "alpha" not in op:
         return x * (kept.to(x.dtype) / (1 - p))
     scale = ((_SELU_FLOOR**2 * p + 1) * (1 - p)) ** -0.5

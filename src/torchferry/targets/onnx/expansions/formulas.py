@@ -76,7 +76,16 @@ def by_formula(g: Lowerer, x: Value, *others: Value, **attributes: Any) -> Value
     return _FORMULAS[g.node.op](g, x, *others, **attributes)
 
 
+def _sigmoid(g: Lowerer, x: Value) -> Value:
+    """ONNX Runtime's kernel subtracts from 1, which leaves no digits in small results."""
+    return g.Reciprocal(g.Exp(-x) + 1)
+
+
 @expands("Sigmoid")
 def precise_sigmoid(g: Lowerer, x: Value) -> Value | None:
-    """ONNX Runtime's kernel subtracts from 1, which leaves no digits in small results."""
-    return g.Reciprocal(g.Exp(-x) + 1) if x.dtype is DType.float64 else None
+    return _sigmoid(g, x) if x.dtype is DType.float64 else None
+
+
+@expands("Log")
+def log_of_sigmoid(g: Lowerer, x: Value) -> Value | None:
+    return g.Log(_sigmoid(g, x.node.needs()[0])) if x.node.op == "Sigmoid" and x.dtype is DType.float32 else None
