@@ -50,3 +50,10 @@ def test_the_bits_of_floats_need_opset_26():
     check(model, torch.tensor([1.5, -0.0, torch.nan, torch.inf]), torch.randn(6), opset=26)
     with pytest.raises(torchferry.ExportError, match="opset 26"):
         exported(model, (torch.randn(2),), opset_version=20)
+
+
+@pytest.mark.parametrize("count", [2, 3])
+def test_chunks_of_a_dynamic_axis(count):
+    check(lambda x: x.chunk(count)[count - 1], torch.randn(6), torch.randn(7), torch.randn(3), torch.randn(0))
+    for size in range(6):
+        check(lambda x: x.chunk(count), torch.randn(size))

@@ -170,9 +170,10 @@ def chunk(g: Builder, x: Value, count: int, axis: Axis) -> Sequence[Value]:
     total = x.shape[axis]
     length = dims.ceildiv(total, count)
     last = total - length * (count - 1)
-    if last == length or g.decide(dims.gt(last, 0)):
-        return split_with_sizes(g, x, [*[length] * (count - 1), last], axis)
-    return split(g, x, length, axis)
+    # A short axis gives fewer chunks than were asked for, but an empty one gives them all.
+    while last != length and count > 1 and not g.decide(dims.gt(last, 0) + dims.eq(total, 0)):
+        count, last = count - 1, last + length
+    return split_with_sizes(g, x, [*[length] * (count - 1), last], axis)
 
 
 @translates("tensor_split")
