@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from torch import nn
 from torchferry.torch_private import keeping_write_count, without_modes
 
 _LARGEST_COPIED_BUFFER = 2**18  # Elements. Larger ones are copied only once they are seen written.
+UNREAD = object()  # What a model's graph leaves in a variable on a path that may copy it, but never uses it.
 
 
 class Model:
@@ -50,6 +51,10 @@ class Model:
             self._modes.callback(_set_mode, root, root.training, [])
             _set_mode(root, False, flagged)
         return list(modules)
+
+    def hidden_state(self) -> Sequence[object]:
+        """Objects that a run can change, and that no Python variable or attribute leads to."""
+        return ()
 
     def protect(self, tensor: torch.Tensor) -> None:
         """Call before writing to one of the user's tensors. The run's end puts its contents back."""

@@ -245,8 +245,27 @@ def returns_from_a_loop(x: Tensor):
     return x[0]
 
 
+def pieces(x: Tensor):
+    kept: list[Tensor] = []
+    for piece in x.split(2):
+        if piece.sum() > -1:
+            kept += [piece * 2]
+    kept.append(x)
+    return torch.cat(kept)
+
+
+def nested_loops(x: Tensor):
+    y = x.clone()
+    for i, row in enumerate(x.unbind(0)):
+        for j in range(i, -1, -2):
+            y[j] += row * float(j)
+    return y
+
+
 @pytest.mark.parametrize("load", [False, True])
-@pytest.mark.parametrize("function", [branches, nested_returns, for_rows, until_large, breaks, returns_from_a_loop])
+@pytest.mark.parametrize(
+    "function", [branches, nested_returns, for_rows, until_large, breaks, returns_from_a_loop, pieces, nested_loops]
+)
 def test_control_flow(function, load):
     script = torch.jit.script(function)
     proto = check(loaded(script) if load else script, *ROWS, ROWS[0].abs(), -ROWS[1].abs(), verify=True)
@@ -341,6 +360,53 @@ def test_state_is_seen_within_a_run_and_undone_after_it():
         proto = exported(model, ROWS[0], dynamic_shapes=({0: "n"},), verify=True)
         assert_same(run(proto, ROWS[1]), eager(twin, (ROWS[1],)))
         assert (script.calls, script.history, script.last.tolist(), script.total.any()) == (0, [7], [0], False)
+
+
+class Remembers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.last = torch.zeros(4)
+
+    def forward(self, x):
+        before, self.last = self.last, self.last + x.sum(0)
+        return x + before
+
+
+def in_a_branch(self, x):
+    if x.sum() > 0:
+        x = self.inner(x)
+    return self.inner(x)
+
+
+def in_a_loop(self, x):
+    for _ in range(x.size(0)):
+        x = self.inner(x) / 8
+    return self.inner(x)
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("forward", [in_a_branch, in_a_loop])
+def test_state_that_a_script_changes_under_dynamic_control(forward, whole):
+    def made(convert):
+        model = type(f"Model_{forward.__name__}", (nn.Module,), {"forward": forward})()
+        model.inner = convert(Remembers())
+        return model
+
+    model = made(torch.jit.script)
+    proto = exported(torch.jit.script(model) if whole else model, ROWS[0].abs(), dynamic_shapes=({0: "n"},))
+    for x in (ROWS[1].abs(), -ROWS[2].abs()):
+        assert_same(run(proto, x), eager(made(lambda inner: inner), (x,)))
+
+
+def test_what_cannot_be_exported_is_refused_on_the_side_not_taken():
+    def function(x: Tensor):
+        if x.sum() < 0:
+            with torch.autocast("cpu"):
+                x = x @ x.t()
+        return x
+
+    with pytest.raises(torchferry.ExportError, match="with autocast"):
+        exported(torch.jit.script(function), ROWS[0].abs())
 
 
 @torch.jit.interface

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -54,6 +54,9 @@ class _Mixed(Model):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
         self._scripts = Scripts(self)
+
+    def hidden_state(self) -> Sequence[object]:
+        return self._scripts.mirrors()
 
     @contextlib.contextmanager
     def run(

@@ -12,7 +12,7 @@ import torch
 from torchferry.capture.numbers import symbolic_size
 from torchferry.errors import Unsupported
 
-# Operators that turn a tensor into a number. Their C++ kernels would freeze it.
+# Operators between tensors and numbers, or lists of some length. Their C++ kernels would freeze those.
 QUERIES = {
     "size.int sym_size.int": "{0}.shape[{1}]",
     "size.default sym_size.default": "list({0}.shape)",
@@ -24,6 +24,9 @@ QUERIES = {
     "is_contiguous": "{0}.is_contiguous()",
     "is_contiguous.memory_format sym_is_contiguous": "{0}.is_contiguous(memory_formats[{1}])",
     "item _local_scalar_dense": "{0}.item()",
+    "unbind.int": "list({0}.unbind({1}))",
+    "split.Tensor": "list({0}.split({1}, {2}))",
+    **{f"{name}.default": f"torch.{name}({{all}})" for name in ("cat", "concat", "stack")},
     "is_nonzero": "as_bool({0})",
     "is_same_size": "equal({0}.shape, {1}.shape)",
 }
@@ -70,7 +73,7 @@ BUILTINS = {
     "__derive_index": "{1} + {0} * {2}",
     "__round_to_zero_floordiv": "as_int({0} / {1})",
     "Size _unwrap_optional unchecked_unwrap_optional": "{0}",
-    "add_.t": "operator.iadd({0}, {1})",
+    "add_.t": "{0}.extend({1})",
     "mul_.t": "operator.imul({0}, {1})",
     "__getitem__ select.t": "{0}[{1}]",
     "slice.t slice.str": "{0}[{1}:{2}:{3}]",
@@ -96,11 +99,14 @@ _QUERIES, _BUILTINS = _by_name(QUERIES), _by_name(BUILTINS)
 
 
 def python_form(name: str, overload: str, arguments: list[str], *, dispatched: bool) -> str | None:
-    """The expression for an operator such as "aten::add", or None if the operator itself should be called."""
+    """The expression for an operator such as "aten::add", or None if the operator itself should be called.
+
+    An ExportedProgram leaves off a last argument that has its default, which is 0 for all of these.
+    """
     namespace, _, name = name.partition("::")
     for table in ([_QUERIES] if dispatched else [_QUERIES, _BUILTINS]) if namespace in ("aten", "prim") else []:
         if form := table.get(f"{name}.{overload or 'default'}") or table.get(name):
-            return form.format(*arguments, all=", ".join(arguments), rest=", ".join(arguments[1:]))
+            return form.format(*arguments, 0, all=", ".join(arguments), rest=", ".join(arguments[1:]))
     return None
 
 

@@ -23,11 +23,21 @@ class Scripts:
         self._functions: dict[Any, Callable[..., Any]] = {}
         self._before: dict[Any, dict[str, Any]] = {}  # Each C++ module's attributes as the run found them.
         self._mirrors: dict[Any, Mirror] = {}
+        self._called: dict[Any, None] = {}  # The modules that any run has called from Python.
         self._has_nested_path = False
+
+    def mirrors(self) -> list[Mirror]:
+        for module in self._called:
+            self._keep(module)
+        return list(map(self._mirrored, self._called))
 
     @contextlib.contextmanager
     def intercepted(self, entering: Callable[[str], None], leaving: Callable[[str, Any], None]) -> Iterator[None]:
         self._entering, self._leaving = entering, leaving
+        for module in self.model.paths:
+            if (script := torch_private.script_object(module)) is not None:
+                for name in torch_private.method_names(script):
+                    getattr(module, name)  # The first read caches it, which in a branch would be a change of state.
         with contextlib.ExitStack() as restore:
             restore.callback(self._undo)
             for kind in torch_private.SCRIPT_CALLABLES:
@@ -102,6 +112,7 @@ class Scripts:
         arguments = [converted(self._mirrored(value), a.type, a.N) for value, a in pairs]
         if module is None:
             return self._function(function, function.qualified_name)(*arguments)
+        self._called[module] = None
         return self._call_method(function.name, self._mirrored(module), *arguments)
 
     def _call_method(self, name: str, mirror: Any, *args: Any) -> Any:

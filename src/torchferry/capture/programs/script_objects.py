@@ -35,6 +35,7 @@ class Record:
     """An instance of a TorchScript class or enum. Its attributes are its `vars`."""
 
     __slots__ = ("__dict__", "kind")
+    __module__ = "__torch__"  # It is the model's state, so branches must watch it as they watch the model's classes.
 
     def __init__(self, kind: str, attributes: Any = ()) -> None:
         self.kind = kind
@@ -45,6 +46,7 @@ class Mirror(Record):
     """A module's attributes. Unlike the module, it can hold symbolic numbers, and lists that change in place."""
 
     __slots__ = ("module", "path")
+    __module__ = Record.__module__
     module: Any
     path: str
 
@@ -96,7 +98,14 @@ def _without_class(graph: Any, value: Any, *args: Any) -> Any:
             fields = {name: _field(graph, value, f"prim::Enum{name.title()}", "", x) for name, x in parts.items()}
             return Record(kind.annotation_str, {name: _returned(graph, x, args) for name, x in fields.items()})
     foreign = _Foreign(kind.annotation_str)
-    foreign.read = lambda name, part: _without_class(graph, _field(graph, value, "prim::GetAttr", name, part), *args)
+    fields: dict[str, Any] = {}
+
+    def read(name: str, part: Any) -> Any:
+        if name not in fields:
+            fields[name] = _without_class(graph, _field(graph, value, "prim::GetAttr", name, part), *args)
+        return fields[name]
+
+    foreign.read = read
     return foreign
 
 
@@ -112,6 +121,7 @@ class _Foreign(Record):
     """An object whose class Python lacks. The names of its attributes show only as they are read."""
 
     __slots__ = ("read",)
+    __module__ = Record.__module__
     read: Callable[[str, Any], Any]
 
     def __len__(self, *key: Any) -> Any:
@@ -122,7 +132,7 @@ class _Foreign(Record):
 
 def attribute(owner: Any, name: str, kind: Any) -> Any:
     if isinstance(owner, _Foreign) and name not in vars(owner):
-        vars(owner)[name] = owner.read(name, kind)
+        return owner.read(name, kind)
     return vars(owner)[name]
 
 

@@ -14,6 +14,7 @@ from torchferry.capture.programs import scalars, torch_private
 from torchferry.capture.programs.script_objects import Record, attribute, constant, has_type
 from torchferry.capture.programs.source import Source, frames_in, users_frame
 from torchferry.errors import Origin
+from torchferry.model import UNREAD
 
 _FOREVER = str(2**63 - 1)  # The trip count of a `while`.
 _METHOD_CALL, _CALL_SITE, _FAST_PATH = "torchferry::method", "torchferry::site", "torchferry::fast_path"
@@ -23,7 +24,6 @@ _STRUCTURE = {
     "prim::ModuleContainerIndex": "{0}[{1}]",
     "prim::ListConstruct": "[{all}]",
     "prim::TupleIndex": "{0}[{1}]",
-    "prim::unchecked_cast": "{0}",
     "prim::tolist": "{0}.tolist()",
     "prim::Print": "None",
     "aten::warn": "None",
@@ -33,7 +33,7 @@ _STRUCTURE = {
     _METHOD_CALL: "call_method({name}, {all})",
     _FAST_PATH: "torch.backends.mha.get_fastpath_enabled()",
 }
-_PLACEHOLDERS = {"BoolType": "False", "IntType": "0", "FloatType": "0.0"}
+_RETURN_THEIR_LIST = ("aten::append", "aten::_set_item", "aten::add_")
 
 
 def python_function(graph: Any, name: str, *, library: bool, calls: dict[str, Any]) -> Callable[..., Any]:
@@ -63,7 +63,29 @@ def _inlined(graph: Any) -> Any:
             call.destroy()
     torch_private.inline_calls(graph)
     torch_private.inline_forks(graph)
+    _drop_aliases(graph)
     return graph
+
+
+def _drop_aliases(block: Any) -> None:
+    """Leave each list one name. Only such a list can grow in a dynamic loop or branch."""
+    for node in block.nodes():
+        kind, blocks = node.kind(), list(node.blocks())
+        for inner in blocks:
+            _drop_aliases(inner)
+        for place, value in enumerate(node.outputs()):
+            is_container = value.type().kind() in ("ListType", "DictType")
+            if is_container and kind in _RETURN_THEIR_LIST:
+                value.replaceAllUsesWith(node.inputsAt(0))
+            elif kind == "prim::If":
+                first, second = (inner.returnNode().inputsAt(place) for inner in blocks)
+                if first.unique() == second.unique():
+                    value.replaceAllUsesWith(first)
+            elif kind == "prim::Loop":
+                carried = blocks[0].paramNode().outputsAt(place + 1)
+                if blocks[0].returnNode().inputsAt(place + 1).unique() == carried.unique():
+                    for alias in (value, carried):
+                        alias.replaceAllUsesWith(node.inputsAt(place + 2))
 
 
 class _Writer:
@@ -72,6 +94,7 @@ class _Writer:
         self.source = Source(scalars.NAMES | calls | {"has_type": has_type, "attribute": attribute})
         self._texts: dict[int, str] = {}
         self._site: Any = None
+        self._locals: list[str] = []  # The variables of the block that is being written.
 
     def text(self, value: Any) -> str:
         return self._texts.get(value.unique()) or f"v{value.unique()}"
@@ -97,41 +120,52 @@ class _Writer:
             case "prim::Constant":
                 self._texts[node.output().unique()] = source.literal(constant(node))
             case "prim::Uninitialized":  # What a path leaves in a variable that only other paths read.
-                self._texts[node.output().unique()] = _PLACEHOLDERS.get(node.output().type().kind(), "None")
+                self._texts[node.output().unique()] = source.literal(UNREAD)
+            case "prim::unchecked_cast":
+                self._texts[node.output().unique()] = inputs[0]
             case "prim::If":
-                self._branch(node, inputs[0], outputs)
+                self._branch(node, inputs[0])
             case "prim::Loop":
-                self._loop(node, *inputs)
+                self._loop(node, *inputs[:2])
             case "prim::SetAttr":
                 source.write(f"vars({inputs[0]})[{source.literal(node.s('name'))}] = {inputs[1]}")
             case "aten::_set_item":
                 source.write("{}[{}] = {}".format(*inputs))
-                self._texts |= {value.unique(): inputs[0] for value in node.outputs()}
-            case "aten::append":
-                source.write("{}.append({})".format(*inputs))
-                self._texts |= {value.unique(): inputs[0] for value in node.outputs()}
             case "prim::ListUnpack" | "prim::TupleUnpack":
                 source.write(f"[{', '.join(outputs)}] = {inputs[0]}")
+                self._locals += outputs
             case _:
                 used = any(value.uses() for value in node.outputs())
                 source.write(f"{', '.join(outputs)} = " * used + self._expression(node, kind, inputs))
+                self._locals += outputs * used
 
-    def _assign(self, targets: Iterable[str], values: Iterable[str]) -> None:
-        if pairs := [pair for pair in zip(targets, values, strict=True) if pair[0] != pair[1]]:
-            self.source.write(" = ".join(map(", ".join, zip(*pairs, strict=True))))
+    def _assign(self, pairs: Iterable[tuple[str, Any]]) -> None:
+        if changes := [(name, self.text(value)) for name, value in pairs if name not in ("", self.text(value))]:
+            self.source.write(" = ".join(map(", ".join, zip(*changes, strict=True))))
 
-    def _branch(self, node: Any, test: str, outputs: list[str]) -> None:
+    def _inner(self, block: Any, results: list[str]) -> None:
+        """Write a branch or a loop's body. Its own variables end with it, so that none is carried out of it."""
+        outer, self._locals = self._locals, []
+        if self.body(block):
+            self._assign(zip(results, block.outputs(), strict=True))
+            if self._locals:
+                self.source.write(f"del {', '.join(self._locals)}")
+        self._locals = outer
+
+    def _branch(self, node: Any, test: str) -> None:
+        outputs = [self.text(value) if value.uses() else "" for value in node.outputs()]
         for head, block in zip((f"if {test}", "else"), node.blocks(), strict=True):
             with self.source.block(head):
-                if self.body(block):
-                    self._assign(outputs, map(self.text, block.outputs()))
+                self._inner(block, outputs)
+        self._locals += filter(None, outputs)
 
-    def _loop(self, node: Any, trips: str, first_test: str, *initial: str) -> None:
+    def _loop(self, node: Any, trips: str, first_test: str) -> None:
         source, block = self.source, next(node.blocks())
         counter, *carried = block.inputs()
-        next_test, *results = block.outputs()
-        count, going, state = self.text(counter), f"going{counter.unique()}", list(map(self.text, carried))
-        self._assign(state, initial)
+        next_test = next(block.outputs())
+        count, going = self.text(counter), f"going{counter.unique()}"
+        state = [self.text(x) if x.uses() or y.uses() else "" for x, y in zip(carried, node.outputs(), strict=True)]
+        self._assign(zip(state, list(node.inputs())[2:], strict=True))
         counted = trips != _FOREVER
         tested = not counted or (first_test, next_test.toIValue()) != ("True", True)
         if tested:
@@ -142,10 +176,10 @@ class _Writer:
             if counted and tested:
                 with source.block(f"if not {going}"):
                     source.write("break")
-            if self.body(block):
-                self._assign([*state, *[going] * tested], map(self.text, [*results, *[next_test] * tested]))
-                if not counted and counter.uses():
-                    source.write(f"{count} = {count} + 1")
+            self._inner(block, [going * tested, *state])
+            if not counted and counter.uses():
+                source.write(f"{count} = {count} + 1")
+        self._locals += filter(None, [going * tested, *state])
         self._texts |= {value.unique(): name for value, name in zip(node.outputs(), state, strict=True)}
 
     def _expression(self, node: Any, kind: str, inputs: list[str]) -> str:

@@ -88,7 +88,7 @@ class Source:
     def function(self, *, library: bool = False) -> Callable[..., Any]:
         """Compile the `forward` that was written. Errors skip a `library` function, like PyTorch's own."""
         file = f"<graph {next(_serials)}>"
-        file = os.path.join(os.path.dirname(torch.__file__), file) if library else file
+        file = os.path.join(os.path.dirname(torch.nn.__file__), file) if library else file
         text = "".join(self._lines)
         exec(compile(text, file, "exec"), self.names)
         linecache.cache[file] = (len(text), None, self._lines, file)
