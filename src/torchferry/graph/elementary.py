@@ -103,7 +103,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return result + coefficients[0]
 
 
-def fitted(t: Value, function: Callable[[Array], Array], degree: int) -> Value:
+def fitted(t: Value, function: Callable[[Array], Any], degree: int) -> Value:
     """A smooth numpy function on [-1, 1], as its Chebyshev series."""
     first, *rest = np.polynomial.chebyshev.chebinterpolate(function, degree)
     current: Any = rest.pop()

@@ -10,7 +10,7 @@ from torchferry.graph.elementary import epsilon
 from torchferry.ops.elementwise import scaled
 from torchferry.ops.registry import Axis, Promoted, translates
 
-_PLAIN: dict[str, tuple[str, dict[str, float]]] = {
+_PLAIN: dict[str, tuple[str, dict[str, Any]]] = {
     "hardsigmoid": ("HardSigmoid", {"alpha": 1 / 6, "beta": 0.5}),
     "hardswish": ("HardSwish", {}),
     "mish": ("Mish", {}),

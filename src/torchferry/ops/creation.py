@@ -93,7 +93,7 @@ def _kaiser(t: Value, beta: float = 12) -> Value:
 _WINDOWS: dict[str, Callable[..., Value]] = {
     "bartlett_window": lambda t: 1 - t.g.Abs(t),
     "blackman_window": lambda t: _cosines(t, 0.42, 0.5, 0.08),
-    "hamming_window": lambda t, alpha=0.54, beta=0.46: _cosines(t, alpha, beta),
+    "hamming_window": lambda t, *given: _cosines(t, *given, *(0.54, 0.46)[len(given) :]),
     "hann_window": lambda t: _cosines(t, 0.5, 0.5),
     "kaiser_window": _kaiser,
 }
