@@ -125,6 +125,14 @@ def test_attention_by_hand_keeps_nan_rows():
     assert "Attention" not in operators(check(by_hand, (*heads(2, 3, 5, 6), mask), opset=23))
 
 
+@pytest.mark.parametrize(
+    ("mask", "is_open"), [(torch.zeros(3, 5), True), (torch.ones(3, 5) > 0, True), (torch.eye(3, 5), False)]
+)
+def test_mask_that_hides_nothing_is_dropped(mask, is_open):
+    proto = check(lambda *qkv: F.scaled_dot_product_attention(*qkv, mask), heads(2, 3, 5, 6))
+    assert ("Add" not in operators(proto)) == is_open
+
+
 def test_scale_goes_into_the_query_projection():
     class Block(nn.Module):
         def __init__(self):

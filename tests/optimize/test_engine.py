@@ -78,6 +78,7 @@ def random_step(g, rng, x, earlier):
         lambda: g.emit(rng.choice(["Add", "Mul", "Sub"]), x, numbers(*channel)),
         lambda: g.emit(rng.choice(["Add", "Mul"]), x, rng.choice([0, 1, 0.5, -3])),
         lambda: x / rng.choice([1, -3]),
+        lambda: g.Softmax(x, axis=x.rank - 1),
         lambda: g.Where(~g.IsNaN(peer), x, 2),
         lambda: x.to(DType.float64).swap(axis, 0).to(DType.float32),
         lambda: isinstance(x.shape[-1], int) and 0 not in x.shape and x @ numbers(x.shape[-1], 4),

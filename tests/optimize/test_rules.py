@@ -34,6 +34,7 @@ CASES = {
     "unit factor": (lambda x: (x * 1 / 1).sin(), "Sin"),
     "nearly a unit factor": (lambda x: x * (1 + 2**-20), "Mul"),
     "integer zero": (lambda x: (x > 0).long() + 0, "Greater Cast"),
+    "minus zero": (lambda x: (x - 0.0).sin(), "Sin"),
     "float zero": (lambda x: x + 0.0, "Add"),
     "two negations": (lambda x: x.neg().neg().sin(), "Sin"),
     "three negations": (lambda x: x.neg().neg().neg(), "Neg"),
@@ -69,6 +70,11 @@ CASES = {
         lambda x: x.mT.flatten(1).unflatten(1, (8, 8)).mT,
         "Transpose Reshape Transpose",
     ),
+    "transposes around a softmax of rows": (lambda x: x.transpose(0, 1).softmax(-1).transpose(0, 1), "Softmax"),
+    "reshapes around a transpose": (lambda x: x.unflatten(2, (4, 4)).mT.unflatten(1, (2, 2)), "Reshape Transpose"),
+    "reshapes that mix a transpose": (lambda x: x.unflatten(2, (4, 4)).mT.flatten(2), "Reshape Transpose Reshape"),
+    "select of a transpose": (lambda x: x.permute(2, 0, 1)[3], "Gather"),
+    "select of a transpose that stays": (lambda x: x.permute(2, 1, 0)[3], "Transpose Gather"),
     "reshapes merge": (lambda x: x.flatten(1).unflatten(1, (8, 8)).unsqueeze(2), "Reshape"),
     "unit axes cancel": (lambda x: x[:, None, :, None].squeeze(1).squeeze(2).sin(), "Sin"),
     "transpose of a unit axis": (lambda x: x[:, None].transpose(1, 2), "Unsqueeze"),
@@ -123,6 +129,17 @@ def test_reshapes_stay_apart_to_keep_constant_targets():
     assert operators(proto) == ["Reshape", "Unsqueeze"]
 
 
+@pytest.mark.parametrize("least", [0, 1])
+def test_expand_goes_into_a_product_or_a_lookup_unless_it_may_be_empty(least):
+    def function(x):
+        rows = torch.tensor([[2, 0]]).expand(x.shape[0], 2)
+        return W.view(4, 4).expand(x.shape[0], 4, 4) @ x, F.embedding(rows, x.sum(0)) + x[:, :2]
+
+    cases = [torch.randn(batch, 4, 16) for batch in (2, least)]
+    proto = check(function, *cases, dynamic_shapes=({0: torch.export.Dim("batch", min=least)},))
+    assert operators(proto).count("Expand") == (0 if least else 2)
+
+
 def test_half_precision_norm_keeps_its_overflow():
     assert "RMSNormalization" not in operators(check(rms, torch.randn(2, 16).half(), opset=23))
 
@@ -161,6 +178,33 @@ LAYERS = {
         "ConvTranspose",
     ),
     "batch norm into gemm": (lambda: normed(linear(), nn.BatchNorm1d(6)), ROWS, "Gemm"),
+    "batch norm of flattened tokens": (
+        lambda: Around(normed(linear(), nn.BatchNorm1d(6)), lambda f, x: f[1](f[0](x).flatten(0, 1)).view(-1, 3, 6)),
+        TOKENS,
+        "MatMul Add",
+    ),
+    "scale of transposed channels": (
+        lambda: Around(linear(), lambda f, x: f(x).mT * GAIN[:, None]),
+        TOKENS,
+        "MatMul Add Transpose",
+    ),
+    "scale of transposed tokens": (
+        lambda: Around(linear(), lambda f, x: f(x).mT * GAIN[:3]),
+        TOKENS,
+        "MatMul Add Transpose Mul",
+    ),
+    "two biases": (lambda: Around(linear(), lambda f, x: f(x) + GAIN), TOKENS, "MatMul Add"),
+    "bias and a table": (lambda: Around(linear(), lambda f, x: f(x) + GAIN[:3, None]), TOKENS, "MatMul Add Add"),
+    "transposes around a projection": (
+        lambda: Around(linear(), lambda f, x: f(x.transpose(0, 1)).transpose(0, 1)),
+        TOKENS,
+        "MatMul Add",
+    ),
+    "transposes around a product of columns": (
+        lambda: Around(linear(), lambda f, x: f(x.mT).mT),
+        (8, 3),
+        "Transpose MatMul Add Transpose",
+    ),
     "batch norm over tokens": (lambda: normed(linear(), nn.BatchNorm1d(3)), TOKENS, "MatMul Add BatchNormalization"),
     "affine into conv": (lambda: Around(conv(), lambda f, x: f(x) * MAP - MAP), IMAGE, "Conv"),
     "affine into batch norm": (

@@ -100,8 +100,10 @@ class Rewriter(Builder):
 
     def stand_in(self, old: Value, new: Value) -> Value:
         """Let later nodes use the sizes of `new` for those that only `old` could tell."""
-        for before, after in zip(old.shape, new.shape, strict=True) if old.shape != new.shape else ():
-            if form := dims.linear(self._settled(before)):
+        if old.shape == new.shape:
+            return new
+        for before, after in zip(old.shape, new.shape, strict=True):
+            if self.rules and (form := dims.linear(self._settled(before))):
                 symbol, scale, offset = form
                 source = self.sources.get(symbol)
                 unread = source is None or (source.value is new and source.axis is not None)

@@ -36,7 +36,9 @@ def folded_nodes(graph: Graph) -> set[Node]:
     # A tied weight is stored once: its transpose, say, is left to the runtime.
     used = {x for node in nodes if node not in folded for x in node.inputs if x}
     used.update(graph.outputs, *(subgraph.outputs for node in nodes for subgraph in node.subgraphs()))
-    sources = main_sources(node for node in static if node in folded or node.op == "Weight")
+    # A small product of weights is a new table, and no copy of either.
+    tables = {node for node in folded if node.op in ("MatMul", "Gemm") and byte_size(node.outputs) <= _GROWTH_ALLOWED}
+    sources = main_sources(node for node in static if node.op == "Weight" or (node in folded and node not in tables))
     copies = Counter(w for x in used if (w := sources.get(x.node)) and x.byte_size >= w.byte_size)
     tied = {w for w, count in copies.items() if count > 1 and (w.rank > 1 or w.byte_size > SMALL)}
     return _affordable(static, tied) if tied else folded

@@ -22,10 +22,12 @@ def drop_unit_factor(g: Rewriter, x: Value, one: Value) -> Value | None:
     return x if one.scalar == 1 and one.rank <= x.rank else None
 
 
-@rule(op.Add("x", "zero"), op.Sub("x", "zero"), lowering=True)
-def drop_integer_zero(g: Rewriter, x: Value, zero: Value) -> Value | None:
+@rule(*any_of(["Add", "Sub"], "x", "zero", node="node"), lowering=True)
+def drop_zero(g: Rewriter, node: Node, x: Value, zero: Value) -> Value | None:
+    if zero.scalar != 0 or zero.rank > x.rank:
+        return None
     # For floats, -0.0 + 0.0 is 0.0.
-    return x if zero.scalar == 0 and zero.rank <= x.rank and x.dtype.is_integer else None
+    return x if x.dtype.is_integer or np.signbit(zero.scalar) == (node.op == "Add") else None
 
 
 @rule(op.Not(op.Not("x")), op.Neg(op.Neg("x")), lowering=True)
@@ -55,7 +57,7 @@ def settle_where(g: Rewriter, node: Node, condition: Value, a: Value, b: Value) 
 
 @rule(op.Where(op.Not("condition"), "a", "b"))
 def swap_where(g: Rewriter, condition: Value, a: Value, b: Value) -> Value | None:
-    # ONNX Runtime's Where loses the sign of a zero from its first choice, so that may be why they stand so.
+    # ONNX Runtime's Where turns a -0.0 of its first choice into 0.0.
     safe = not b.dtype.is_float or (b.known is not None and not np.signbit(b.known[b.known == 0]).any())
     return g.Where(condition, b, a) if safe else None
 
@@ -63,7 +65,7 @@ def swap_where(g: Rewriter, condition: Value, a: Value, b: Value) -> Value | Non
 @rule(*any_of(_ORDERINGS, "a", "b", node="node"))
 def settle_comparison(g: Rewriter, node: Node, a: Value, b: Value) -> Value | None:
     """Positions are never negative, say."""
-    if not a.dtype.is_integer:
+    if not a.dtype.is_integer or g.foldable(a, b):
         return None
     swap, slack = _ORDERINGS[node.op]
     (a_low, a_high), (b_low, b_high) = (value_range(g, x) for x in ((b, a) if swap else (a, b)))
@@ -92,8 +94,9 @@ def cancel_casts_around_move(g: Rewriter, x: Value, move: Node, to: DType) -> Va
     return None
 
 
-@rule(op.Sizes(value="size"))
-def settle_size(g: Rewriter, size: Dim | Shape) -> Value | None:
-    """What the model required after this size was made may have fixed it."""
-    settled = dims.substitute(size, {}) if isinstance(size, dims.Expr) else None
-    return g.tensor(settled, DType.int64) if isinstance(settled, int) else None
+@rule(*any_of(["Sizes", "Holds"], value="size", node="node"), lowering=True)
+def settle_size(g: Rewriter, node: Node, size: Dim | Shape) -> Value | None:
+    """What was learnt after this size was made may have fixed it."""
+    settled = dims.substitute(size, {}) if isinstance(size, dims.Expr) else size
+    is_fixed = dims.is_static(settled if isinstance(settled, tuple) else [settled])
+    return g.tensor(settled, node.outputs[0].dtype) if is_fixed else None

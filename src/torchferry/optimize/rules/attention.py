@@ -7,7 +7,7 @@ import numpy as np
 from torchferry.graph import DType, Node, Value, dims
 from torchferry.graph.shapes.layout import slice_bounds
 from torchferry.optimize.engine import Rewriter
-from torchferry.optimize.facts import fits, inputs_of, keeps_a_key
+from torchferry.optimize.facts import fits, inputs_of, keeps_a_key, value_range
 from torchferry.optimize.patterns import op, rule
 from torchferry.optimize.rules.linear import is_tame, scaled
 from torchferry.optimize.rules.slicing import bounds_of
@@ -63,9 +63,11 @@ def broadcast_mask(g: Rewriter, node: Node, q: Value, k: Value, v: Value, mask: 
 
 @rule(op.ScaledAttention("q", "k", "v", "mask", node="node"))
 def drop_open_mask(g: Rewriter, node: Node, q: Value, k: Value, v: Value, mask: Value | None) -> Value | None:
-    if mask is None or mask.known is None or not fits(mask, (*q.shape[:-1], k.shape[-2])):
+    if mask is None or not mask.static or not fits(mask, (*q.shape[:-1], k.shape[-2])):
         return None
-    return g.ScaledAttention(q, k, v, **node.attrs) if (mask.known == (mask.dtype is DType.bool)).all() else None
+    neutral = mask.dtype is DType.bool
+    is_open = value_range(g, mask) == (neutral, neutral) and np.all(g.contents(mask, most=2**24) == neutral)
+    return g.ScaledAttention(q, k, v, **node.attrs) if is_open else None
 
 
 @rule(op.ScaledAttention("q", "k", "v", "mask", scale="scale", node="node"))

@@ -83,27 +83,49 @@ def _in_a_row(axes: Sequence[int]) -> bool:
     return all(b == a + 1 for a, b in itertools.pairwise(axes))
 
 
-@rule(
-    *(
-        op.Transpose(Pattern(name, op.Transpose("x", perm="inner", sole=True), node="node", sole=True), perm="outer")
-        for name in RESHAPES
-    )
-)
-def merge_transposes_around_reshape(g: Rewriter, x: Value, inner: Perm, node: Node, outer: Perm) -> Value | None:
-    """One transpose can cross the reshape if it keeps together each run of axes that the reshape mixes."""
-    (between,) = node.outputs
-    groups = axis_groups(inputs_of(between)[0].shape, between.shape)
-    if groups is None:
+def _runs(g: Rewriter, y: Value) -> tuple[Value, list[tuple[list[int], list[int]]]]:
+    """For a reshape of a transpose of `x`: `x`, and each run of its axes beside the axes of `y` that it becomes."""
+    if y.node.op not in RESHAPES or (moved := inputs_of(y)[0]).node.op != "Transpose" or not g.has_one_user(moved):
+        return y, []
+    perm, groups = moved.node.attrs["perm"], axis_groups(moved.shape, y.shape)
+    return inputs_of(moved)[0], [([perm[i] for i in old], list(new)) for old, new in groups or ()]
+
+
+def _reshape_first(g: Rewriter, y: Value) -> tuple[Value, Shape, list[int]] | None:
+    """A reshape of a transpose the other way round, if the transpose keeps each run of axes together."""
+    x, runs = _runs(g, y)
+    if not runs or not all(_in_a_row(old) for old, _ in runs):
         return None
-    sources = [([inner[i] for i in before], list(after)) for before, after in groups]
-    if all(_in_a_row(axes) for axes, _ in sources):
-        order = [axis for _, after in sorted(sources) for axis in after]
-        return _reshaped(x, tuple(between.shape[axis] for axis in order)).permute(*map(order.index, outer))
-    targets = [([outer.index(axis) for axis in after], axes) for axes, after in sources]
-    if all(_in_a_row(places) for places, _ in targets):
-        moved = x.permute(*(axis for _, axes in sorted(targets) for axis in axes))
-        return _reshaped(moved, tuple(between.shape[axis] for axis in outer))
-    return None
+    order = [axis for _, new in sorted(runs) for axis in new]
+    return x, tuple(y.shape[axis] for axis in order), [order.index(axis) for axis in range(y.rank)]
+
+
+def _with_one_transpose(g: Rewriter, y: Value, perm: Perm) -> Callable[[], Value] | None:
+    """A transpose of a reshape of a transpose, where one of the transposes can cross the reshape."""
+    if swapped := _reshape_first(g, y):
+        x, shape, back = swapped
+        return lambda: _reshaped(x, shape).permute(*(back[axis] for axis in perm))
+    x, runs = _runs(g, y)
+    places = sorted(([perm.index(axis) for axis in new], old) for old, new in runs)
+    if not runs or not all(_in_a_row(new) for new, _ in places):
+        return None
+    return lambda: _reshaped(x.permute(*(axis for _, old in places for axis in old)), tuple(y.shape[i] for i in perm))
+
+
+@rule(*(Pattern(a, op.Transpose(Pattern(b, "x", sole=True)), node="node") for a in RESHAPES for b in RESHAPES))
+def merge_reshapes_around_transpose(g: Rewriter, node: Node, x: Value) -> Value | None:
+    if (swapped := _reshape_first(g, node.outputs[0])) is None:
+        return None
+    _, shape, back = swapped
+    is_free = _by_unit_axes(x, shape) or constant_target(x, shape) is not None
+    return _reshaped(x, shape).permute(*back) if is_free else None
+
+
+@rule(op.Gather(op.Transpose("x", perm="perm"), "index", axis="axis"))
+def select_before_transpose(g: Rewriter, x: Value, index: Value, perm: Perm, axis: int) -> Value | None:
+    """A transpose that only brings the selected axis forward."""
+    others = [*perm[:axis], *perm[axis + 1 :]]
+    return g.Gather(x, index, axis=perm[axis]) if index.rank == 0 and others == sorted(others) else None
 
 
 def _reshaped(x: Value, shape: Shape) -> Value:
@@ -122,8 +144,9 @@ def share_transpose(g: Rewriter, node: Node, a: Value, b: Value, perm: Perm) -> 
 
 
 @rule(op.Transpose("x", perm="perm"))
-def transpose_through_elementwise(g: Rewriter, x: Value, perm: Perm) -> Value | None:
-    if x.node.op not in ELEMENTWISE or x.static:
+def transpose_earlier(g: Rewriter, x: Value, perm: Perm) -> Value | None:
+    """Move a transpose up through the operators that do not mind it, if it meets another there."""
+    if x.static or x.node.op == "Transpose":
         return None
     added, build = _transposed(g, x, perm, _DEEPEST_REGION)
     return build() if added < 1 else None
@@ -135,7 +158,7 @@ def _transposed(g: Rewriter, x: Value, perm: Perm, depth: int) -> tuple[int, Cal
     def directly() -> Value:
         return x.unsqueeze(*range(len(perm) - x.rank)).permute(*perm)
 
-    if x.numel == 1 and x.rank < len(perm):
+    if x.rank < len(perm) and set(x.shape) <= {1}:
         return 0, lambda: x
     if g.foldable(x) and (x.known is not None or g.owns(x)):
         return 0, directly
@@ -144,8 +167,23 @@ def _transposed(g: Rewriter, x: Value, perm: Perm, depth: int) -> tuple[int, Cal
     if x.node.op == "Transpose":
         cancels = all(x.node.attrs["perm"][axis] == place for place, axis in enumerate(perm))
         return 1 - cancels - g.has_one_user(x), directly
-    if depth and x.node.op in ELEMENTWISE and g.has_one_user(x):
-        costs, builds = zip(*(_transposed(g, value, perm, depth - 1) for value in inputs_of(x)), strict=True)
+    if not depth or not g.has_one_user(x):
+        return 1, directly
+    if merged := _with_one_transpose(g, x, perm):
+        return 0, merged
+    inputs = inputs_of(x)
+    moving = inputs if x.node.op in ELEMENTWISE else inputs[:1] if _acts_on_last_axis(x, perm) else []
+    if moving:
+        costs, builds = zip(*(_transposed(g, value, perm, depth - 1) for value in moving), strict=True)
         if sum(costs) < 1:
-            return sum(costs), lambda: g.emit(x.node.op, *(build() for build in builds), **x.node.attrs)
+            rest = inputs[len(moving) :]
+            return sum(costs), lambda: g.emit(x.node.op, *(build() for build in builds), *rest, **x.node.attrs)
     return 1, directly
+
+
+def _acts_on_last_axis(y: Value, perm: Perm) -> bool:
+    """Whether `y` is a function of each row of its first input, and `perm` leaves the rows whole."""
+    node, last = y.node, y.rank - 1
+    if node.op == "MatMul":
+        return perm[last] == last and inputs_of(y)[1].rank == 2
+    return node.op in ("Softmax", "LayerNormalization", "RMSNormalization") and perm[last] == node.attrs["axis"] == last

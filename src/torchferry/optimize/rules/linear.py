@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+
 import numpy as np
 
 from torchferry.graph import DType, Node, Shape, Value, dims
@@ -109,6 +111,23 @@ def _bias_place(node: Node) -> tuple[list[Value | None], Value | None]:
     return inputs, inputs[2]
 
 
+def _trimmed(term: Value) -> Value:
+    """Without the leading axes of 1, which broadcasting supplies."""
+    return term.reshape(*itertools.dropwhile(lambda size: size == 1, term.shape))
+
+
+def _gain_before(y: Value, gain: Value) -> Value | None:
+    """The factor on the first input of the operator that makes `y`, if one has the effect of `gain` on `y`."""
+    node, gain = y.node, _trimmed(gain)
+    if node.op == "Transpose":
+        perm = node.attrs["perm"]
+        return gain.unsqueeze(*range(y.rank - gain.rank)).permute(*map(perm.index, range(y.rank)))
+    if node.op in RESHAPES:
+        return gain if gain.rank == 0 or gain.shape == inputs_of(y)[0].shape[-1:] == y.shape[-1:] else None
+    is_linear = node.op == "Rotate" or (node.op == "MatMul" and not inputs_of(y)[1].static)
+    return gain if is_linear and gain.rank == 0 else None
+
+
 def scaled(g: Rewriter, y: Value, gain: Value, depth: int = 6) -> Value | None:
     """`y * gain` at no cost, from other weights in the operator that makes `y`."""
     node = y.node
@@ -117,12 +136,11 @@ def scaled(g: Rewriter, y: Value, gain: Value, depth: int = 6) -> Value | None:
     x, *others = inputs_of(y) or [y]
     if node.op == "Add":
         x, bias = (others[0], x) if x.static else (x, others[0])
-        inner = g.foldable(bias) and x.shape == y.shape and bias.rank <= 1 and scaled(g, x, gain, depth - 1)
-        return inner + bias * gain if inner else None
-    if gain.rank == 0 and (
-        node.op in (*RESHAPES, "Transpose", "Rotate") or (node.op == "MatMul" and not others[0].static)
-    ):
-        inner = scaled(g, x, gain, depth - 1)
+        takes_it = g.foldable(bias) and x.shape == y.shape and bias.rank <= 1
+        inner = scaled(g, x, gain, depth - 1) if takes_it else None
+        return inner and inner + bias * _trimmed(gain)
+    if (before := _gain_before(y, gain)) is not None:
+        inner = scaled(g, x, before, depth - 1)
         return inner and g.emit(node.op, inner, *others, **node.attrs)
     if (vector := _per_channel(gain, y)) is None:
         return None
@@ -158,7 +176,7 @@ def _shifted(g: Rewriter, y: Value, shift: Value) -> Value | None:
 
 @rule(*any_of(["Mul", "Div"], "y", "gain", node="node"))
 def scale_into_weights(g: Rewriter, node: Node, y: Value, gain: Value) -> Value | None:
-    if not gain.static or not fits(gain, y.shape) or not is_tame(g, y, gain):
+    if y.static or not gain.static or not fits(gain, y.shape) or not is_tame(g, y, gain):
         return None
     gain = 1 / gain if node.op == "Div" else gain
     return scaled(g, y, gain) if node.op == "Mul" or is_tame(g, y, gain) else None
@@ -192,13 +210,32 @@ def input_scale_into_weights(g: Rewriter, node: Node, x: Value, gain: Value, w: 
 def batch_norm_into_weights(
     g: Rewriter, y: Value, scale: Value, shift: Value, mean: Value, variance: Value, epsilon: float
 ) -> Value | None:
-    if y.node.op not in (*_CHANNELS_FIRST, "Gemm") or not g.foldable(scale, shift, mean, variance):
+    if y.node.op not in (*_CHANNELS_FIRST, "Gemm", "MatMul", "Add", "Reshape") or not g.foldable(
+        scale, shift, mean, variance
+    ):
         return None
     if any(x.dtype is not y.dtype for x in (scale, shift, mean, variance)):
         return None
     gain, centre, shift = (
         x.unsqueeze(*range(1, y.rank - 1)) for x in (scale / g.Sqrt(variance + epsilon), -mean, shift)
     )
-    centred = _shifted(g, y, centre) if is_tame(g, y, gain, centre, shift) else None
-    normed = centred and scaled(g, centred, gain)
-    return normed and _shifted(g, normed, shift)
+    if not is_tame(g, y, gain, centre, shift):
+        return None
+    if (centred := _shifted(g, y, centre)) and (normed := scaled(g, centred, gain)):
+        return _shifted(g, normed, shift)
+    normed = scaled(g, y, gain) if y.rank == 2 else None
+    return normed and normed + (shift + centre * gain)
+
+
+@rule(op.Add(op.Reshape("y", shape="shape", sole=True), "bias"))
+def bias_before_reshape(g: Rewriter, y: Value, bias: Value, shape: Shape) -> Value | None:
+    """The bias may then join the product's, and the reshape the next one."""
+    if not bias.static or not any(x.node.op in ("MatMul", "Gemm") for x in [y, *inputs_of(y)]):
+        return None
+    return (y + bias).reshape(*shape) if bias.rank == 1 and bias.shape == y.shape[-1:] == shape[-1:] else None
+
+
+@rule(op.Add(op.Add(op.MatMul(node="product"), "bias", sole=True), "shift"))
+def shift_into_added_bias(g: Rewriter, product: Node, bias: Value, shift: Value) -> Value | None:
+    (y,) = product.outputs
+    return y + (shift + bias) if bias.rank == shift.rank == 1 and is_tame(g, y, bias, shift) else None
