@@ -111,7 +111,9 @@ def test_a_static_axis_cannot_be_made_dynamic(program):
 
 def compare(function, form, *inputs):
     program = torch.export.export(Function(function), inputs[:1], dynamic_shapes=({0: Dim.DYNAMIC},))
-    proto = exported(FORMS[form](program), (), verify=True)
+    result = torchferry.export(FORMS[form](program))
+    assert not result.verification.notes
+    proto = result.model_proto
     for x in inputs:
         assert_same(run(proto, x), eager(function, (x,)))
     return proto
@@ -153,10 +155,12 @@ def test_higher_order_control_flow(function, op):
 
 def test_the_module_of_a_program_inside_an_eager_model():
     x = torch.randn(4, 3)
-    inner = torch.export.export(nn.Linear(3, 3), (x,), dynamic_shapes=({0: Dim("n")},)).module()
-    outer = nn.Sequential(inner, nn.Dropout())
+    inner = torch.export.export(
+        nn.Sequential(nn.Linear(3, 3), Function(while_loop)), (x,), dynamic_shapes=({0: Dim("n")},)
+    ).module()
+    outer = nn.Sequential(nn.Dropout(), inner)
     proto = exported(outer, x, dynamic_shapes=({0: "n"},), verify=True)
-    assert outer.training and outer[1].training
+    assert outer.training and outer[0].training
     other = torch.randn(6, 3)
     assert_same(run(proto, other), eager(inner, (other,)))
 
@@ -172,6 +176,15 @@ def test_an_error_names_the_original_line_and_module(form):
         torchferry.export(program)
     origin = caught.value.blockers[0].origin
     assert (origin.file, origin.module) == (__file__, "1")
+
+
+def test_a_compiled_function_keeps_its_branch():
+    @torch.compile(backend=never)
+    def function(x):
+        return x + 1 if x.sum() > 0 else x[:1]
+
+    x = torch.rand(3, 2)
+    assert_same(run(exported(function, x, verify=True), -x), [-x[:1]])
 
 
 def never(graph, inputs):

@@ -254,6 +254,13 @@ def pieces(x: Tensor):
     return torch.cat(kept)
 
 
+def decodes(x: Tensor):
+    tokens = [0]
+    while len(tokens) < 6 and tokens[-1] != 3:
+        tokens.append(int(x[len(tokens) % x.size(0)].argmax()))
+    return torch.tensor(tokens), max(tokens)
+
+
 def nested_loops(x: Tensor):
     y = x.clone()
     for i, row in enumerate(x.unbind(0)):
@@ -264,7 +271,8 @@ def nested_loops(x: Tensor):
 
 @pytest.mark.parametrize("load", [False, True])
 @pytest.mark.parametrize(
-    "function", [branches, nested_returns, for_rows, until_large, breaks, returns_from_a_loop, pieces, nested_loops]
+    "function",
+    [branches, nested_returns, for_rows, until_large, breaks, returns_from_a_loop, pieces, decodes, nested_loops],
 )
 def test_control_flow(function, load):
     script = torch.jit.script(function)
@@ -556,6 +564,13 @@ def test_an_error_names_the_original_line_and_module(kind):
 def test_a_raised_exception_keeps_its_message_and_line():
     with pytest.raises(torchferry.ExportError, match=r"(?s)assert x.dim\(\) == 2.*got 1 axes"):
         torchferry.export(torch.jit.script(checks), torch.ones(3))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="PyTorch was built without MKLDNN.")
+def test_mkldnn_tensors_are_refused():
+    script = torch.jit.optimize_for_inference(torch.jit.script(network().eval()))
+    with pytest.raises(torchferry.ExportError, match="optimize_for_inference"):
+        torchferry.export(script, torch.randn(1, 3, 8, 8))
 
 
 def test_a_module_without_forward_is_refused():

@@ -9,8 +9,9 @@ from typing import Any
 
 import torch
 
-from torchferry.capture.programs import torch_private
+from torchferry.capture.programs import higher_order, torch_private
 from torchferry.capture.programs.exported import Exported
+from torchferry.capture.programs.replacing import replaced
 from torchferry.capture.programs.script_calls import Scripts
 from torchferry.capture.programs.script_objects import signature_of
 from torchferry.errors import ExportError
@@ -64,5 +65,10 @@ class _Mixed(Model):
         entering: Callable[[str], None] = lambda path: None,
         leaving: Callable[[str, Any], None] = lambda path, output: None,
     ) -> Iterator[None]:
-        with super().run(entering, leaving), self._scripts.intercepted(entering, leaving), torch_private.uncompiled():
+        with (
+            super().run(entering, leaving),
+            self._scripts.intercepted(entering, leaving),
+            replaced(torch_private.HigherOrderOperator, "__call__", higher_order.call),
+            torch_private.uncompiled(),
+        ):
             yield

@@ -5,19 +5,17 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from torchferry.capture.control import higher_order
 from torchferry.capture.programs import scalars, torch_private
 from torchferry.capture.programs.source import Source, frames_in, users_frame
 from torchferry.errors import ExportError, Origin
 from torchferry.inputs import Call, RecordedAxis
 from torchferry.torch_private import Overload
 
-Function = Callable[..., Any]
 _HINTS = ("aten::sym_constrain_range", "aten::sym_constrain_range_for_size", "aten::_assert_tensor_metadata")
 
 
@@ -93,7 +91,7 @@ class Exported:
         return RecordedAxis(str(root), name, low, high, int(scale), int(offset))
 
 
-def _python_function(module: Any) -> Function:
+def _python_function(module: Any) -> Callable[..., Any]:
     source = Source(scalars.NAMES)
     nodes = [node for node in module.graph.nodes if node.op != "call_module" or node.target != "_guards_fn"]
     texts = {node: f"v{place}" for place, node in enumerate(nodes)}
@@ -133,37 +131,9 @@ def _python_function(module: Any) -> Function:
     return source.function()
 
 
-def _while_loop(test: Function, body: Function, carried: Sequence[Any], fixed: Sequence[Any]) -> Any:
-    def goes_on(*state: Any) -> Any:
-        answer = test(*state, *fixed)
-        return answer[0] if isinstance(answer, list | tuple) else answer
-
-    return higher_order.while_loop(goes_on, lambda *state: body(*state, *fixed), carried)
-
-
-def _scan(combine: Function, start: Sequence[Any], xs: Sequence[Any], fixed: Sequence[Any]) -> Any:
-    def step(carry: list[Any], rows: list[Any]) -> Any:
-        results = list(combine(*carry, *rows, *fixed))
-        return results[: len(start)], results[len(start) :]
-
-    carry, stacks = higher_order.scan(step, list(start), list(xs))
-    return [*carry, *stacks]
-
-
-# In a graph, these take flat lists, and their functions take what they closed over as more arguments.
-_HIGHER_ORDER: dict[str, Function] = {
-    "cond": higher_order.cond,
-    "while_loop": _while_loop,
-    "scan": _scan,
-    "map_impl": lambda function, xs, fixed: _scan(function, [], xs, fixed),
-    "invoke_subgraph": lambda function, identifier, *operands: function(*operands),
-}
-
-
 def _callee(module: Any, node: Any) -> Any:
     if node.op == "call_function":
-        is_higher_order = getattr(node.target, "namespace", "") == "higher_order"
-        return _HIGHER_ORDER.get(node.target.name(), node.target) if is_higher_order else node.target
+        return node.target
     if node.op == "call_module":
         return module.get_submodule(node.target)
     return lambda owner, *args, **kwargs: getattr(owner, node.target)(*args, **kwargs)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from torchferry.capture.numbers import symbolic_size
+from torchferry.capture.control.functions import symbolic_form, truth
 from torchferry.errors import Unsupported
 
 # Operators between tensors and numbers, or lists of some length. Their C++ kernels would freeze those.
@@ -33,7 +33,7 @@ QUERIES = {
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "remainder": "%", "pow": "**"}
 _SYMBOLS |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _SYMBOLS |= {"__and__": "&", "__or__": "|", "__xor__": "^", "__lshift__": "<<", "__rshift__": ">>"}
-_MATH = "ceil floor exp expm1 log log10 log1p sin cos tan asin acos atan atan2 sinh cosh tanh asinh acosh atanh erf"
+_MATH = "ceil floor sqrt exp log log10 sin cos tan tanh isnan"
 _METHODS = "append extend insert remove reverse clear copy count pop popitem update setdefault get"
 # TorchScript's own operators. {0} is the first argument, {all} all of them, and {rest} all but the first.
 # Those that are missing here run in its interpreter, which notices a symbolic number and fixes it.
@@ -51,15 +51,14 @@ BUILTINS = {
     "_tensor_to_list": "{0}.tolist()",
     "neg": "-{0}",
     "fabs": "abs({0})",
-    "sqrt": "square_root({0})",
     "log.int_int log.float_float log.int_float log.float_int": "math.log({0}) / math.log({1})",
     "eq": "equal({0}, {1})",
     "ne": "torch.sym_not(equal({0}, {1}))",
     "eq.enum": "{0}.name == {1}.name",
     "ne.enum": "{0}.name != {1}.name",
     "__not__": "torch.sym_not({0})",
-    "min": "extreme(torch.sym_min, {all})",
-    "max": "extreme(torch.sym_max, {all})",
+    "min": "smallest({all})",
+    "max": "largest({all})",
     "all": "fold_bools(operator.and_, {0}, True)",
     "any": "fold_bools(operator.or_, {0}, False)",
     "Bool": "as_bool({0})",
@@ -110,30 +109,8 @@ def python_form(name: str, overload: str, arguments: list[str], *, dispatched: b
     return None
 
 
-def _number(x: Any) -> Any:
-    return x.item() if isinstance(x, torch.Tensor) else x
-
-
-def as_bool(x: Any) -> Any:
-    x = _number(x)
-    return x if isinstance(x, bool | torch.SymBool) else x != 0
-
-
-def as_int(x: Any) -> Any:
-    x = _number(x)
-    if isinstance(x, torch.SymBool):
-        truth: Any = x.node
-        return symbolic_size(truth.g, truth.size)
-    return torch.sym_int(x)
-
-
-def as_float(x: Any) -> Any:
-    x = _number(x)
-    return torch.sym_float(as_int(x) if isinstance(x, torch.SymBool) else x)
-
-
-def square_root(x: Any) -> Any:
-    return torch.sym_sqrt(as_float(x)) if isinstance(x, torch.SymInt | torch.SymFloat) or x >= 0 else math.nan
+as_bool = truth
+as_int, as_float, smallest, largest, _tensor = map(symbolic_form, (int, float, min, max, torch.tensor))
 
 
 def fold_bools(combine: Any, items: Any, start: bool) -> Any:
@@ -151,12 +128,6 @@ def identical(a: Any, b: Any) -> Any:
     return a == b if all(isinstance(x, bool | torch.SymBool) for x in (a, b)) else a is b
 
 
-def extreme(choose: Any, *items: Any) -> Any:
-    items = tuple(items[0]) if len(items) == 1 else items
-    plain = min if choose is torch.sym_min else max
-    return functools.reduce(plain if isinstance(items[0], list | bool) else choose, items)
-
-
 def range_length(start: Any, stop: Any, step: Any) -> Any:
     span, step = (stop - start, step) if step > 0 else (start - stop, -step)
     return torch.sym_max((span + step - 1) // step, 0)
@@ -164,25 +135,12 @@ def range_length(start: Any, stop: Any, step: Any) -> Any:
 
 def number_tensor(x: Any) -> torch.Tensor:
     """At the number's full width, as TorchScript holds one."""
-    whole = torch.bool if isinstance(x, bool | torch.SymBool) else torch.int64
-    dtype = torch.float64 if isinstance(x, float | torch.SymFloat) else whole
-    return torch.scalar_tensor(x, dtype=torch.complex128 if isinstance(x, complex) else dtype)
+    wide = {float: torch.float64, torch.SymFloat: torch.float64, complex: torch.complex128}
+    return _tensor(x, dtype=wide.get(type(x)))
 
 
 def new_tensor(data: Any, dtype: int | None, device: Any, requires_grad: bool = False) -> torch.Tensor:
-    def symbolic(x: Any) -> bool:
-        return any(map(symbolic, x)) if isinstance(x, list) else type(x) not in (bool, int, float, complex)
-
-    def built(x: Any) -> torch.Tensor:
-        return torch.stack(list(map(built, x))) if isinstance(x, list) else number_tensor(x)
-
-    if not symbolic(data):
-        return torch.ops.aten.to.prim_Device(
-            torch.tensor(data, dtype=None if dtype is None else dtypes()[dtype]), device
-        )
-    tensor = built(data)
-    natural = torch.get_default_dtype() if tensor.is_floating_point() else tensor.dtype
-    return tensor.to(device, natural if dtype is None else dtypes()[dtype])
+    return _tensor(data, dtype=None if dtype is None else dtypes()[dtype], device=device)
 
 
 def code_of(option: torch.dtype | torch.layout | torch.memory_format) -> int:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from torchferry.capture.programs import torch_private
+from torchferry.capture.programs.replacing import replaced
 from torchferry.capture.programs.scalars import refuse
 from torchferry.capture.programs.script_objects import Mirror, attributes, converted, differs, signature_of
 from torchferry.capture.programs.script_source import python_function
@@ -41,9 +40,9 @@ class Scripts:
         with contextlib.ExitStack() as restore:
             restore.callback(self._undo)
             for kind in torch_private.SCRIPT_CALLABLES:
-                restore.enter_context(_replaced(kind, "__call__", self._call))
-            restore.enter_context(_replaced(torch_private.ScriptModule, "getattr", self._get))
-            restore.enter_context(_replaced(torch_private.ScriptModule, "setattr", self._set))
+                restore.enter_context(replaced(kind, "__call__", self._call))
+            restore.enter_context(replaced(torch_private.ScriptModule, "getattr", self._get))
+            restore.enter_context(replaced(torch_private.ScriptModule, "setattr", self._set))
             yield
 
     def _undo(self) -> None:
@@ -140,19 +139,3 @@ class Scripts:
 
 def _call_python(function: Callable[..., Any], *args: Any) -> Any:
     return function(*(x.module if isinstance(x, Mirror) else x for x in args))
-
-
-@contextlib.contextmanager
-def _replaced(kind: type, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
-    """Replace a method, for this thread. The replacement gets the old one as its first argument."""
-    method, thread = getattr(kind, name), threading.get_ident()
-
-    def chosen(*args: Any, **kwargs: Any) -> Any:
-        return replacement(method, *args, **kwargs) if threading.get_ident() == thread else method(*args, **kwargs)
-
-    restore = functools.partial(setattr, kind, name, method) if name in vars(kind) else lambda: delattr(kind, name)
-    setattr(kind, name, chosen)
-    try:
-        yield
-    finally:
-        restore()

@@ -217,6 +217,8 @@ class _Writer:
 
     def _operator(self, node: Any, kind: str, inputs: list[str]) -> str:
         literal, schema = self.source.literal, torch_private.schema_of(node)
+        if "mkldnn" in kind.lower():
+            return f"refuse({literal('MKLDNN layout, which optimize_for_inference adds,')})"
         if schema is None:
             return f"refuse({literal(kind)})"
         overload = schema.overload_name

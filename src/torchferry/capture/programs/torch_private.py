@@ -10,11 +10,13 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
 
 _C: Any = torch._C
 ScriptObject, ScriptModule = _C.ScriptObject, _C.ScriptModule
 SCRIPT_CALLABLES = (_C.ScriptFunction, _C.ScriptMethod)
+HigherOrderOperator = torch._ops.HigherOrderOperator
+current_mode = _python_dispatch._get_current_dispatch_mode
 tree_unflatten = _pytree.tree_unflatten
 
 
