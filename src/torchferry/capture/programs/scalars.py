@@ -109,12 +109,8 @@ def python_form(name: str, overload: str, arguments: list[str], *, dispatched: b
     return None
 
 
-as_bool = truth
-as_int, as_float, smallest, largest, _tensor = map(symbolic_form, (int, float, min, max, torch.tensor))
-
-
 def fold_bools(combine: Any, items: Any, start: bool) -> Any:
-    return functools.reduce(combine, map(as_bool, items), start)
+    return functools.reduce(combine, map(truth, items), start)
 
 
 def equal(a: Any, b: Any) -> Any:
@@ -136,11 +132,11 @@ def range_length(start: Any, stop: Any, step: Any) -> Any:
 def number_tensor(x: Any) -> torch.Tensor:
     """At the number's full width, as TorchScript holds one."""
     wide = {float: torch.float64, torch.SymFloat: torch.float64, complex: torch.complex128}
-    return _tensor(x, dtype=wide.get(type(x)))
+    return symbolic_form(torch.tensor)(x, dtype=wide.get(type(x)))
 
 
 def new_tensor(data: Any, dtype: int | None, device: Any, requires_grad: bool = False) -> torch.Tensor:
-    return _tensor(data, dtype=None if dtype is None else dtypes()[dtype], device=device)
+    return symbolic_form(torch.tensor)(data, dtype=None if dtype is None else dtypes()[dtype], device=device)
 
 
 def code_of(option: torch.dtype | torch.layout | torch.memory_format) -> int:
@@ -163,6 +159,17 @@ def refuse(what: str) -> None:
     raise Unsupported(f"TorchScript's {what} cannot be exported.", "Export the Python model, or write it without that.")
 
 
-memory_formats = (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d)
 # What generated code may name.
-NAMES = {name: value for name, value in globals().items() if name.islower() and not name.startswith("_")}
+NAMES = {
+    "math": math,
+    "operator": operator,
+    "torch": torch,
+    "memory_formats": (torch.contiguous_format, torch.preserve_format, torch.channels_last, torch.channels_last_3d),
+    "as_bool": truth,
+    **{f"as_{kind.__name__}": symbolic_form(kind) for kind in (int, float)},
+    "smallest": symbolic_form(min),
+    "largest": symbolic_form(max),
+    **{f.__name__: f for f in (fold_bools, equal, identical, range_length, number_tensor, new_tensor)},
+    "formatted": formatted,
+    "refuse": refuse,
+}

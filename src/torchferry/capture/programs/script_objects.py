@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from torchferry.capture.control.functions import symbolic_form
 from torchferry.capture.programs import scalars, torch_private
 
 _CLASSES: dict[str, Any] = {
@@ -98,12 +99,12 @@ def _without_class(graph: Any, value: Any, *args: Any) -> Any:
             fields = {name: _field(graph, value, f"prim::Enum{name.title()}", "", x) for name, x in parts.items()}
             return Record(kind.annotation_str, {name: _returned(graph, x, args) for name, x in fields.items()})
     foreign = _Foreign(kind.annotation_str)
-    fields: dict[str, Any] = {}
+    seen: dict[str, Any] = {}
 
     def read(name: str, part: Any) -> Any:
-        if name not in fields:
-            fields[name] = _without_class(graph, _field(graph, value, "prim::GetAttr", name, part), *args)
-        return fields[name]
+        if name not in seen:
+            seen[name] = _without_class(graph, _field(graph, value, "prim::GetAttr", name, part), *args)
+        return seen[name]
 
     foreign.read = read
     return foreign
@@ -187,12 +188,8 @@ def converted(value: Any, kind: Any, size: int | None = None) -> Any:
             return scalars.code_of(value)
         case "DeviceObjType":
             return torch.device(value)
-    numbers: dict[str, Callable[[Any], Any]] = {
-        "IntType": scalars.as_int,
-        "FloatType": scalars.as_float,
-        "BoolType": scalars.as_bool,
-    }
-    return numbers[kind.kind()](value) if kind.kind() in numbers else value
+    number = {"IntType": int, "FloatType": float, "BoolType": bool}.get(kind.kind())
+    return symbolic_form(number)(value) if number else value
 
 
 def signature_of(function: Any) -> inspect.Signature:
