@@ -1,11 +1,8 @@
-"""Check a file against the eager model: at the example, at other sizes, and beyond each condition."""
+"""Check our own export, with what capture knows: beyond each condition, and down to the module that differs."""
 
 from __future__ import annotations
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,38 +10,19 @@ import torch
 from torchferry import trees
 from torchferry.capture import Capture
 from torchferry.capture.conditions import Condition, is_input_size
-from torchferry.errors import Blocker, ExportError
+from torchferry.errors import Blocker
 from torchferry.graph import Graph, Value, dims
-from torchferry.graph.dims import Symbol
 from torchferry.graph.shapes import RANDOM
-from torchferry.graph.witnesses import Sizes
 from torchferry.inputs import Axes, Call
 from torchferry.model import Model
 from torchferry.verify import compare, probes
-from torchferry.verify.modes import OtherRounding, StepLimit
+from torchferry.verify.checker import Checker, Runner, Tensors
 from torchferry.verify.runtime import as_real
 
-Tensors = Sequence[torch.Tensor]
-Runner = Callable[[Tensors], list[torch.Tensor]]
-_REROUNDINGS = 4
+__all__ = ["Runner", "Verifier"]
 
 
-@dataclass
-class Verification:
-    """What verification found. An export that differs from the model raises an error instead."""
-
-    inputs: list[str] = field(default_factory=list)  # A description of each input that was compared.
-    largest_error: float = 0.0
-    notes: list[str] = field(default_factory=list)  # What could not be checked.
-
-    def __str__(self) -> str:
-        head = (
-            f"Verified on {len(self.inputs)} inputs ({'; '.join(self.inputs)}). Largest error {self.largest_error:.3g}."
-        )
-        return "\n".join([head, *self.notes])
-
-
-class Verifier:
+class Verifier(Checker):
     """`runner_of(None)` gives the file as a function; `runner_of(graph)` does that for another graph."""
 
     def __init__(
@@ -56,16 +34,15 @@ class Verifier:
         output_names: Sequence[str],
         runner_of: Callable[[Graph | None], Runner],
     ) -> None:
-        self.model, self.call, self.axes, self.captured = model, call, axes, captured
-        self.output_names, self.runner_of = output_names, runner_of
+        super().__init__(model, call, axes, output_names, lambda: runner_of(None))
+        self.captured, self.runner_of = captured, runner_of
         self.random = _random_values(captured.graph)
-        self.found = Verification()
-        self._probed = [axes.example]
+        self.random_outputs = {
+            name: all(symbol.name for symbol in dims.symbols_of(*value.shape))
+            for name, value in zip(output_names, captured.graph.outputs, strict=True)
+            if value in self.random
+        }
         self._may_not_end = any(node.op == "Loop" and node.inputs[0] is None for node in captured.graph.walk())
-
-    @functools.cached_property
-    def _runner(self) -> Runner:
-        return self.runner_of(None)
 
     def unsettled(self) -> Iterator[Condition]:
         """The conditions that matter: beyond them the model runs, and the graph gives another answer."""
@@ -90,36 +67,11 @@ class Verifier:
                     return False
         return tried
 
-    def verify(self, extra_inputs: Iterable[Tensors]) -> Verification:
-        """Raise ExportError at the first difference."""
-        self.found = Verification()
-        for number, inputs in enumerate([self.call.tensors, *extra_inputs]):
-            label = f"verify_inputs[{number - 1}]" if number else "the example"
-            try:
-                want = self._eager(inputs)
-            except Exception as error:
-                raise ExportError(
-                    f"Outside export, the model raises {type(error).__name__} on {label}: {error}"
-                ) from error
-            self._check(label, inputs, want)
-        varied: set[Symbol] = set()
-        for meant, trials in probes.size_trials(self.axes):
-            if not meant or not meant <= varied:
-                sizes = next(filter(self._probe, trials), {})
-                varied |= {symbol for symbol, size in sizes.items() if size != self.axes.example[symbol]}
-        if not varied and any(map(probes.is_continuous, self.call.tensors)):
-            self._probe(self.axes.example)
+    def _probe_branches(self) -> None:
         for condition in self.captured.probed:
             if is_input_size(condition) and not self._tried_other_side(condition):
                 next(filter(self._probe, probes.other_sides(condition, self.axes)), None)
         self._probe_values()
-        for symbol in self.axes.example:
-            if symbol not in varied:
-                self.found.notes.append(f"The model accepted no other size of {symbol.name!r} that was tried.")
-        for name, value in zip(self.output_names, self.captured.graph.outputs, strict=True):
-            if value in self.random:
-                self.found.notes.append(f"{name!r} is random, so only its shape and dtype were compared.")
-        return self.found
 
     def _probe_values(self) -> None:
         """Where the model branches or loops on values, try other values, and say what was not reached."""
@@ -149,83 +101,6 @@ class Verifier:
 
     def _tried_other_side(self, condition: Any) -> bool:
         return len({dims.value_at(condition, sizes) for sizes in self._probed}) > 1
-
-    def _probe(self, sizes: Sizes) -> bool:
-        """Check these sizes, if the model accepts them."""
-        inputs = probes.inputs_at(self.call.tensors, self.axes, sizes, 0.83)
-        want = self._try_eager(inputs)
-        if want is None:
-            return False
-        self._probed.append(sizes)
-        label = ", ".join(f"{symbol.name}={size}" for symbol, size in sizes.items()) or "other values"
-        try:
-            self._check(label, inputs, want)
-        except ExportError:
-            # Stretching repeats rows, which makes a matrix singular and any two results rounding noise.
-            distinct = probes.without_repeats(inputs, self.call.tensors)
-            if distinct is None or (want := self._try_eager(distinct)) is None or self._mismatch(distinct, want):
-                raise
-            self.found.inputs.append(label)
-            self.found.notes.append(
-                f"At {label} the file matched only once the input's repeated rows were made distinct."
-            )
-        return True
-
-    def _check(self, label: str, inputs: Tensors, want: Tensors) -> None:
-        if mismatch := self._mismatch(inputs, want):
-            raise ExportError([self._located(f"Verification failed on {label}: {mismatch}.", inputs)])
-        self.found.inputs.append(label)
-
-    def _eager(self, inputs: Tensors, mode: Any = None, **hooks: Any) -> list[torch.Tensor]:
-        with self.model.run(**hooks):
-            with mode or contextlib.nullcontext():
-                returned = self.call.apply(self.model.function, [x.clone() for x in inputs])
-            tensors = (x if isinstance(x, torch.Tensor) else torch.tensor(x) for _, x in trees.results(returned))
-            return [as_real(x).to("cpu", copy=True) for x in tensors]
-
-    def _try_eager(self, inputs: Tensors, mode: Any = None) -> list[torch.Tensor] | None:
-        try:
-            with StepLimit() if self._may_not_end else contextlib.nullcontext():
-                return self._eager(inputs, mode)
-        except Exception:  # The model does not take this input, so the file need not either.
-            return None
-
-    def _mismatch(self, inputs: Tensors, want: Tensors) -> str | None:
-        runner = self._runner
-        try:
-            got = runner(inputs)
-        except Exception as error:
-            return f"the runtime raised {str(error).strip()}"
-        if len(got) != len(want):
-            return f"the file has {len(got)} outputs, but the model gives {len(want)}"
-        found = self._difference(got, want)
-        if found is None:
-            errors = (
-                compare.largest_error(a, b)
-                for a, b, v in zip(got, want, self.captured.graph.outputs, strict=True)
-                if v not in self.random
-            )
-            self.found.largest_error = max([self.found.largest_error, *errors])
-            return None
-        if self._difference(self._eager(inputs), want):
-            return f"{found}. The model itself gives different results for the same input"
-        tie_broken, *others = (self._try_eager(inputs, OtherRounding(seed)) for seed in (None, *range(_REROUNDINGS)))
-        if tie_broken is None or self._difference(got, tie_broken, [x for x in others if x and len(x) == len(want)]):
-            return found
-        self.found.notes.append(f"Within what ties and rounding can change, {found}.")
-        return None
-
-    def _difference(self, got: Tensors, want: Tensors, rerounded: Sequence[Tensors] = ()) -> str | None:
-        for place, (name, value) in enumerate(zip(self.output_names, self.captured.graph.outputs, strict=True)):
-            a, b = got[place], want[place]
-            if value in self.random:
-                sized_by_chance = any(
-                    not symbol.name for size in value.shape for symbol in getattr(size, "symbols", ())
-                )
-                a, b = (x.new_zeros(() if sized_by_chance else x.shape) for x in (a, b))
-            if found := compare.difference(a, b, [] if value in self.random else [other[place] for other in rerounded]):
-                return f"output {name!r} {found}"
-        return None
 
     def _located(self, cause: str, inputs: Tensors) -> Blocker:
         """Name the first module whose output differs, by running a graph that returns them all."""
