@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
+import importlib
+import pkgutil
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +18,7 @@ from torchferry.errors import ExportError
 
 Path = tuple[Any, ...]
 DEEPEST = 64
+_ADAPTERS = "torchferry.hub.containers"
 _OPAQUE = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
@@ -25,9 +29,43 @@ class Branch(NamedTuple):
     rebuild: Callable[[list[Any]], Any]
 
 
+class Port(str):
+    """The key of a tensor that has customary names. Its text is the name as an input."""
+
+    as_output: str
+
+    def __new__(cls, as_input: str, as_output: str = "") -> Port:
+        port = super().__new__(cls, as_input)
+        port.as_output = as_output or as_input
+        return port
+
+
+def name_of(path: Path, stem: str) -> str:
+    """A name for a tensor from where it stands, such as `batch_mask`, `logits` or `output_1`. Outputs have a stem."""
+    if path and isinstance(path[-1], Port):
+        return path[-1].as_output if stem else str(path[-1])
+    return "_".join(map(str, path if path and isinstance(path[0], str) else (stem, *path))) or stem
+
+
+@functools.lru_cache(maxsize=256)
+def _adapter_for(kind: type) -> Callable[[Any], Branch | None]:
+    """A module in `hub.containers` that is named after a library says how that library's objects come apart."""
+    for library in dict.fromkeys(str(base.__module__).partition(".")[0] for base in kind.__mro__):
+        if library in _adapted_libraries():
+            return importlib.import_module(f"{_ADAPTERS}.{library}").branch_of
+    return lambda node: None
+
+
+@functools.cache
+def _adapted_libraries() -> set[str]:
+    return {module.name for module in pkgutil.iter_modules(importlib.import_module(_ADAPTERS).__path__)}
+
+
 def branch_of(node: Any) -> Branch | None:
     if isinstance(node, _OPAQUE + _NUMBERS):
         return None
+    if adapted := _adapter_for(type(node))(node):  # type: ignore[arg-type]
+        return adapted
     if known := torch_private.tree_children(node):
         return Branch(*known)
     if isinstance(node, tuple):
@@ -69,25 +107,24 @@ def _holds_tensor(start: Any, seen: set[int]) -> bool:
     return False
 
 
-def map_leaves(change: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
+def _branch_at(path: Path, node: Any) -> Branch | None:
     if len(path) > DEEPEST:
         raise ExportError(f"Inputs and outputs may nest {DEEPEST} deep, and must not contain themselves.")
-    branch = branch_of(node)
-    if branch is None:
+    return branch_of(node)
+
+
+def map_leaves(change: Callable[[Path, Any], Any], node: Any, path: Path = ()) -> Any:
+    if (branch := _branch_at(path, node)) is None:
         return change(path, node)
     pairs = zip(branch.keys, branch.children, strict=True)
     return branch.rebuild([map_leaves(change, child, (*path, key)) for key, child in pairs])
 
 
-def leaves(node: Any) -> list[tuple[Path, Any]]:
-    found = []
-
-    def note(path: Path, leaf: Any) -> Any:
-        found.append((path, leaf))
-        return leaf
-
-    map_leaves(note, node)
-    return found
+def leaves(node: Any, path: Path = ()) -> list[tuple[Path, Any]]:
+    if (branch := _branch_at(path, node)) is None:
+        return [(path, node)]
+    pairs = zip(branch.keys, branch.children, strict=True)
+    return [found for key, child in pairs for found in leaves(child, (*path, key))]
 
 
 def results(node: Any) -> list[tuple[Path, Any]]:

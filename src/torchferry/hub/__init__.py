@@ -1,0 +1,1 @@
+"""Models from transformers, timm and torchvision. Those libraries are optional, and only this package knows them."""
