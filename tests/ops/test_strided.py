@@ -51,3 +51,11 @@ def test_windows_that_tile_an_axis_need_no_gather():
 def test_scattering_by_the_strides_of_a_view_is_refused():
     with pytest.raises(torchferry.ExportError, match="as_strided_scatter"):
         exported(lambda x: x.t().as_strided_scatter(x[0, :2], (2,), (1,)), (torch.randn(3, 4),))
+
+
+def test_fill_diagonal():
+    check(lambda x: x.clone().fill_diagonal_(2), torch.randn(3, 4), torch.randn(5, 3))
+    check(lambda x: x.clone().fill_diagonal_(2), torch.randn(2, 2, 2), torch.randn(3, 3, 3))
+    check(lambda x: x.clone().fill_diagonal_(2, wrap=True), torch.randn(7, 2))
+    with pytest.raises(torchferry.ExportError, match="dynamic size"):
+        check(lambda x: x.clone().fill_diagonal_(2, wrap=True), torch.randn(3, 3), torch.randn(4, 4))

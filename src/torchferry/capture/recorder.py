@@ -140,6 +140,8 @@ class Recorder(torch_private.DispatchMode):
         return x
 
     def record(self, operator: Operator, arguments: Arguments) -> Any:
+        if operator.packet == "aten::fill_diagonal_" and not arguments[2]:
+            return self._fill_diagonal(arguments[0], arguments[1])
         if operator.written and not (operator.translation and operator.written[0] in range(len(arguments))):
             return self._record_write(operator, arguments)
         if operator.packet == "aten::as_strided":
@@ -327,6 +329,15 @@ class Recorder(torch_private.DispatchMode):
             )
         return symbolic_number(self.g, held, example)
 
+    def _fill_diagonal(self, x: torch.Tensor, fill: Any) -> torch.Tensor:
+        """PyTorch's own kernel works with strides, which would fix the sizes."""
+        with self:
+            diagonal = x
+            while diagonal.ndim > 1:
+                diagonal = diagonal.diagonal()
+            diagonal.fill_(fill)
+        return x
+
     def _on_whole_memory(self, arguments: Arguments) -> Arguments:
         """`as_strided` reads a tensor's storage, not the tensor: give it that storage as a vector."""
         x = arguments[0]
@@ -335,6 +346,9 @@ class Recorder(torch_private.DispatchMode):
         if order is None or root.real.storage_offset() or root.real.dtype is not x.dtype:
             self.g.depend(None, "as_strided reads memory outside its tensor.", "Call it on a contiguous clone.")
             return arguments
+        if any(not outer.viewing for outer in self._decomposing):  # PyTorch's kernels see the example's strides.
+            for size in root.held.shape:
+                self.g.fixed(size)
         offset = x.storage_offset() if arguments[3] is None else arguments[3]
         with self:
             return arguments | {0: Traced.of(self, root).permute(order).flatten(), 3: offset}
