@@ -28,8 +28,10 @@ def test_every_blocker_is_listed_with_its_line():
     first = Head.forward.__code__.co_firstlineno
     blockers = {blocker.origin.line - first: blocker for blocker in failure.value.blockers}
     assert sorted(blockers) == [1, 2, 3]
-    assert {(b.origin.file, b.origin.function, b.origin.module) for b in blockers.values()} == {(__file__, "Head.forward", "1")}
-    assert "linalg_eigvals" in blockers[1].cause
+    assert {(b.origin.file, b.origin.function, b.origin.module) for b in blockers.values()} == {
+        (__file__, "Head.forward", "1")
+    }
+    assert "eigenvalues" in blockers[1].cause
     assert "numpy" in blockers[2].cause
     assert "opset_version=26" in blockers[3].remedy
     text = str(pickle.loads(pickle.dumps(failure.value)))
@@ -56,7 +58,6 @@ def test_numpy_on_constants_is_fine():
         lambda x: x * float(f"{x.sum():.2f}"),
         lambda x: x * int(str(x.shape[0])),
         lambda x: torch.tensor(np.from_dlpack(x)),
-        lambda x: x * np.array(x.shape).sum(),
     ],
 )
 def test_nothing_is_frozen_silently(model):

@@ -20,7 +20,13 @@ def halved_until_small(x):
 
 
 CASES = {
-    "classifier": (lambda: nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)), (3, 8, 8), 13),
+    "classifier": (
+        lambda: nn.Sequential(
+            nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(4, 2)
+        ),
+        (3, 8, 8),
+        13,
+    ),
     "max_pool_indices": (lambda: lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), (3, 9, 8), 11),
     "split_opset11": (lambda: lambda x: [part.squeeze(1).sum(-1) for part in x.split([1, 3], 1)], (4, 2), 11),
     "split_opset18": (lambda: lambda x: [part.squeeze(1).sum(-1) for part in x.split([1, 3], 1)], (4, 2), 18),

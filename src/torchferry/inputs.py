@@ -47,7 +47,9 @@ class Call:
         keywords = sorted(kwargs, key=lambda name: order.get(name, len(order)))
         self.signature, self.positional = signature, len(args)
         self.arguments: dict[str, Any] = dict(zip(names, args, strict=True)) | {k: kwargs[k] for k in keywords}
-        found = [(path, leaf) for path, leaf in trees.leaves(self.arguments) if isinstance(leaf, torch.Tensor)]
+        leaves = trees.leaves(self.arguments)
+        found = [(path, leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
+        self.constants = {path: leaf for path, leaf in leaves if isinstance(leaf, bool | int | float | str)}
         self.paths = [path for path, _ in found]
         self.tensors = [tensor.detach() for _, tensor in found]
         self.recorded_axes: list[dict[int, RecordedAxis]] | None = None  # By tensor, if the model has its own.

@@ -73,7 +73,7 @@ def checked_opset(opset: Any) -> int:
 
 
 def suggestion(word: str, known: Sequence[str]) -> str:
-    close = difflib.get_close_matches(word, known, n=1)
+    close = difflib.get_close_matches(word, known, n=1) or [name for name in known if name.startswith(word)]
     return f"Did you mean {close[0]!r}?" if close else ""
 
 

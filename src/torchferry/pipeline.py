@@ -60,6 +60,9 @@ class Pipeline:
         ]
         self.nonempty: list[Symbol] = []
         self.capture()
+        if pinned := {symbol for symbol in self.axes.optional if symbol.low == symbol.high}:
+            self.axes.fix(pinned)
+            self.capture()
 
     def capture(self) -> None:
         options = self.options
@@ -96,6 +99,11 @@ class Pipeline:
             raise ExportError(
                 f"{label} has the tensors {_names(other.paths, '')}, but the example has {_names(self.call.paths, '')}."
             )
+        for path, fixed in self.call.constants.items():
+            if (given := other.constants.get(path, fixed)) != fixed:
+                raise ExportError(
+                    f"{label} gives {_names([path], '')[0]} as {given!r}, but the export fixed it at {fixed!r}."
+                )
         sizes: dict[Symbol, dims.Dim] = {}
         for name, tensor, example, shape in zip(
             self.input_names, other.tensors, self.call.tensors, self.axes.shapes, strict=True

@@ -75,7 +75,8 @@ def wrapper(cls: type[Any], like: torch.Tensor, sizes: Sequence[Any], strides: S
 
 
 def adopt_metadata(tensor: torch.Tensor, source: torch.Tensor) -> None:
-    torch._C.TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
+    with torch._C._DisableTorchDispatch():
+        torch._C.TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
 
 
 def write_count(tensor: torch.Tensor) -> int:

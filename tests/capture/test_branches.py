@@ -27,6 +27,7 @@ NUMBERS = {
     "float": lambda x: x / float(x.shape[0]),
     "round": lambda x: x[: round(x.shape[0] / 2)],
     "min_max": lambda x: x[: min(x.shape[0], 3)] * max(x.shape[0], 5),
+    "min_of_tensors": lambda x: x[max((x > 0).sum() - 4, 0) : min((x < 9).sum(), len(x))],
     "sqrt": lambda x: x / math.sqrt(x.shape[0]),
     "power": lambda x: x * x.shape[0] ** -0.5,
     "ceil": lambda x: x[: math.ceil(x.shape[0] / 3)],

@@ -30,7 +30,9 @@ values = st.one_of(
     filled("{}.roll(1, 1) + v.sum() % 3", tensors),
     filled("{}.abs().t().contiguous().t()", tensors),
 )
-views = st.sampled_from(["[0]", "[-1, 1:]", "[:, 1]", "[1:]", "[::2]", ".t()[2:]", "[len(a) // 2]", "[:, None].squeeze(1)"])
+views = st.sampled_from(
+    ["[0]", "[-1, 1:]", "[:, 1]", "[1:]", "[::2]", ".t()[2:]", "[len(a) // 2]", "[:, None].squeeze(1)"]
+)
 tests = st.recursive(
     st.one_of(
         filled("{} > {}", numbers, st.integers(0, 4)),
@@ -80,7 +82,9 @@ PROGRAM = """def program(x):
 
 
 @settings(max_examples=60 if settings().derandomize else settings().max_examples)
-@given(block(st.recursive(simple, compound, max_leaves=5)), st.sampled_from([11, 13, 20]), st.permutations([1, 2, 3, 6, 5]))
+@given(
+    block(st.recursive(simple, compound, max_leaves=5)), st.sampled_from([11, 13, 20]), st.permutations([1, 2, 3, 6, 5])
+)
 def test_generated_program(body, opset, sizes):
     source = PROGRAM.format(body)
     note(source)

@@ -12,9 +12,14 @@ import torch
 
 from torchferry.capture import sites
 from torchferry.errors import Blocker, Origin
-from torchferry.graph import Builder, Dim, Value, dims
+from torchferry.graph import Builder, Dim, Node, Value, dims
 from torchferry.graph.dims import Expr, Symbol
 
+_MUST_AGREE: dict[str, Callable[..., tuple[Dim, Dim]]] = {
+    "MatMul": lambda a, b: (a.shape[-1], b.shape[-min(b.rank, 2)]),
+    "Gemm": lambda a, b, transA=0, transB=0, **_: (a.shape[1 - transA], b.shape[transB]),
+    "Conv": lambda x, w, group, **_: (x.shape[1], w.shape[1] * group),
+}
 _MOST_CASES = 8  # A number with no more values than this may be tried at each.
 
 
@@ -111,6 +116,14 @@ class CaptureBuilder(Builder):
         # After a branch that was only followed, this line may not run for inputs on its other side.
         if not self.conditions:
             super().require(condition)
+
+    def finish(self, node: Node) -> tuple[Value, ...]:
+        """Note the sizes that a weight dictates."""
+        if node.op in _MUST_AGREE and self.example.sizes:
+            a, b = _MUST_AGREE[node.op](*node.inputs[:2], **node.attrs)
+            if isinstance(a, int) != isinstance(b, int):
+                self.require(dims.eq(a, b))
+        return super().finish(node)
 
     def _seen(self, size: Dim) -> int:
         value = self.example_of(size)

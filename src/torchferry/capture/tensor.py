@@ -11,6 +11,7 @@ from torchferry import torch_private
 from torchferry.capture.aliasing import Slot
 from torchferry.capture.conditions import CaptureBuilder
 from torchferry.capture.numbers import symbolic_size
+from torchferry.errors import Unsupported
 from torchferry.graph import dims
 from torchferry.ops.values import parts
 
@@ -55,6 +56,8 @@ class Traced(torch.Tensor):
 
     @staticmethod
     def of(recorder: Recorder, slot: Slot) -> Traced:
+        if slot.real.layout is not torch.strided:
+            raise Unsupported(f"Tensors of layout {slot.real.layout} cannot be exported.", "Keep them dense.")
         sizes = [symbolic_size(recorder.g, size) for size in slot.held.shape]
         strides = slot.real.stride()
         if recorder.g.autograd:  # Then PyTorch's C++ breaks up composite operators, and reads strides for that.
@@ -91,8 +94,7 @@ class Traced(torch.Tensor):
         real = self._leave_graph("A tensor is converted to a numpy array.")
         with torch_private.without_modes():
             array = real.numpy(force=force)
-        array.flags.writeable = not self.recorder.g.top or not parts(self.slot.held)[0].static
-        return array
+        return array.copy() if self.recorder.g.top else array
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         return self._leave_graph("A tensor is handed to another library.").__dlpack__(*args, **kwargs)

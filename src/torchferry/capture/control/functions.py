@@ -69,10 +69,25 @@ def _extreme(choose: Callable[..., Any]) -> Callable[..., Any]:
         items = args[0] if len(args) == 1 else args
         if isinstance(items, DynamicList) and items.numbers and not how:
             return (items.data.max() if choose is torch.sym_max else items.data.min()).item()
+        if (
+            not how
+            and len(args) > 1
+            and all(map(_is_scalar, args))
+            and len({x.dtype for x in args if isinstance(x, Traced)}) == 1
+        ):
+            tensor = next(x for x in args if isinstance(x, Traced))
+            if tensor.is_floating_point() or not any(isinstance(x, float | torch.SymFloat) for x in args):
+                better = operator.gt if choose is torch.sym_max else operator.lt
+                tensors = (x if isinstance(x, Traced) else tensor_from(x, tensor.dtype).to(tensor.device) for x in args)
+                return functools.reduce(lambda a, b: torch.where(better(b, a), b, a), tensors)
         plain = not how and isinstance(items, tuple | list) and all(isinstance(x, _NUMBERS) for x in items)
         return functools.reduce(choose, items) if plain and is_symbolic(items) else NotImplemented
 
     return extreme
+
+
+def _is_scalar(x: Any) -> bool:
+    return isinstance(x, _NUMBERS) or (isinstance(x, Traced) and not x.ndim)
 
 
 def _range(*bounds: Any) -> Any:

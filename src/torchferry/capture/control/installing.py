@@ -5,6 +5,7 @@ import __future__
 
 import ast
 import contextlib
+import dis
 import gc
 from collections.abc import Iterator
 from types import CodeType, FunctionType
@@ -79,9 +80,15 @@ class Installer:
         first_line = min(part.lineno for part in (node, *getattr(node, "decorator_list", ())))
         if (getattr(node, "name", "<lambda>"), first_line) != (code.co_name, code.co_firstlineno):
             return False
-        spans = [(line, start, last, end) for line, last, start, end in code.co_positions() if end]
-        body = position_of(node.body) if isinstance(node, ast.Lambda) else None
-        return not body or (body in spans and all(contains(site.position, span) for span in spans))  # type: ignore[arg-type]
+        if not isinstance(node, ast.Lambda):
+            return True
+        # Several lambdas can share a line. A return has no reliable position.
+        steps = (step.positions for step in dis.get_instructions(code) if step.opname != "RETURN_VALUE")
+        spans = [position_of(at) for at in steps if at and at.end_col_offset]
+        inner = [position_of(x.body) for x in ast.walk(node.body) if isinstance(x, ast.Lambda)]
+        return any(
+            contains(position_of(node.body), span) and not any(contains(x, span) for x in inner) for span in spans
+        )
 
     def _rewritten(self, code: CodeType, site: Site) -> CodeType:
         node, owner = self._definition(site)

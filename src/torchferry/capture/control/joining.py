@@ -19,6 +19,7 @@ from torchferry.capture.numbers import SYMBOLIC, graph_form, is_symbolic, size_o
 from torchferry.capture.tensor import Traced
 from torchferry.graph import Dim, Value
 from torchferry.graph.ir import Type
+from torchferry.model import UNREAD
 from torchferry.ops.values import dtype_of, from_parts, parts
 
 if TYPE_CHECKING:
@@ -98,6 +99,8 @@ class Join:
         raise Unjoinable("it changes Python state: an attribute, a global, or a container that others hold")
 
     def _join(self, values: list[Any]) -> Build:
+        if any(value is not UNSET and value is not UNREAD for value in values):
+            values = [UNSET if value is UNREAD else value for value in values]
         given = [value for value in values if value is not UNSET]
         if not given or (
             all(value is given[0] for value in given) and (len(given) == len(values) or _is_plain(given[0]))

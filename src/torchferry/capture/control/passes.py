@@ -16,6 +16,7 @@ from torchferry.capture.control.plan import Plan
 from torchferry.capture.control.runtime import Control
 from torchferry.capture.numbers import SYMBOLIC
 from torchferry.capture.recorder import Recorder
+from torchferry.capture.tensor import Traced
 
 _HIGHER_ORDER = ("cond", "while_loop", "scan", "map")
 
@@ -40,15 +41,27 @@ def converting(plan: Plan, installer: Installer, recorder: Recorder) -> Iterator
         for kind, name, method in [(torch.SymInt, "__hash__", hash_of), (torch.SymFloat, "__pow__", power)]:
             restore.callback(setattr, kind, name, getattr(kind, name))
             setattr(kind, name, method)
-        for kind in SYMBOLIC:
-            kind.__getattribute__ = _attribute
-            restore.callback(delattr, kind, "__getattribute__")
+        added = [(kind, "__getattribute__", _attribute) for kind in SYMBOLIC]
+        for kind, name, method in [*added, *((torch.Tensor, name, _reader(name)) for name in ("numpy", "tolist"))]:
+            setattr(kind, name, method)
+            restore.callback(delattr, kind, name)
         for name in _HIGHER_ORDER:
             if (function := torch_private.higher_order_function(name)) is not None:
                 restore.callback(setattr, function, "__code__", function.__code__)
                 function.__code__ = _redirect.__code__.replace(co_name=name)
         restore.enter_context(installer.installed(control))
         yield
+
+
+def _reader(name: str) -> Any:
+    """PyTorch's own method would read the memory of a traced view of the tensor, which has none."""
+    original = getattr(torch.Tensor, name)
+
+    def read(tensor: torch.Tensor, **kwargs: Any) -> Any:
+        view = tensor.detach()
+        return getattr(view, name)(**kwargs) if isinstance(view, Traced) else original(tensor, **kwargs)
+
+    return read
 
 
 def _attribute(number: Any, name: str) -> Any:

@@ -72,6 +72,7 @@ class State:
         scope = block.__globals__
         self.places[Place(id(scope), True)] = (scope, scope.copy())
         pending = deque((scope[name], True) for name in _names(block.__code__) if name in scope)
+        pending += ((value, True) for value in self.recorder.model.hidden_state())
         pending += ((value, False) for value in self.start.values())
         while pending:
             node, lasting = pending.popleft()
