@@ -164,3 +164,10 @@ def test_rotation(function, fused, has_operator, opset):
     found = operators(check(function, *cases, opset=opset))
     assert ("Neg" not in found) == fused
     assert ("RotaryEmbedding" in found) == (has_operator and opset >= 23)
+
+
+def test_attention_over_a_cache_is_left_to_matmul():
+    def step(q, k, v):
+        return F.scaled_dot_product_attention(q, torch.cat([k, q], 2), torch.cat([v, q], 2))
+
+    assert "Attention" not in operators(check(step, heads(2, 3, 5, 6), opset=23))

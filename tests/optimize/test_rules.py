@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from harness import assert_same, check, eager, operators, run
 from torch import nn
 
+from torchferry import ExportError
+
 SPECIAL = torch.tensor([math.nan, math.inf, -math.inf, 3e38, -3e38, 0.0, -0.0, 1e-30])
 
 
@@ -293,3 +295,10 @@ def test_large_expand_stays_an_operator():
 )
 def test_arithmetic_on_weights_folds(function):
     assert operators(check(Around(linear(), lambda f, x: x + function(f.weight)), torch.randn(6, 6))) == ["Add"]
+
+
+def test_output_that_is_an_input_needs_an_identity_for_its_dtype():
+    x = torch.ones(2, dtype=torch.bfloat16)
+    assert operators(check(lambda x: x, x, opset=13)) == ["Identity"]
+    with pytest.raises(ExportError, match="needs opset 13"):
+        check(lambda x: x, x, opset=12)

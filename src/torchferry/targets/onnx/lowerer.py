@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from torchferry.errors import Unsupported
-from torchferry.graph import DType, Node, Value
+from torchferry.graph import DType, Graph, Node, Value
 from torchferry.graph.builder import Source
 from torchferry.graph.ir import serials
 from torchferry.optimize import Rewriter
@@ -50,6 +50,12 @@ class Lowerer(Rewriter):
         """Whether this opset has the operator, and ONNX Runtime a kernel for that first input."""
         schema = schema_of(op, self.opset)
         return schema is not None and dtype in schema.types[next(iter(schema.inputs.values()))]
+
+    def rebuild(self, graph: Graph) -> Graph:
+        """An output that no node computes is written with an Identity, so the opset must have one for it."""
+        lowered = super().rebuild(graph)
+        outputs = [y if self.runs("Identity", y.dtype) else self.Identity(y) for y in lowered.outputs]
+        return lowered if tuple(outputs) == lowered.outputs else Graph(lowered.inputs, outputs, self.scope)
 
     def keep(self, node: Node) -> tuple[Value, ...]:
         if node.op == "AsSize":

@@ -50,7 +50,12 @@ def _group_size(q: Value, k: Value, v: Value) -> int:
 
 
 def _suits_attention(g: Lowerer, q: Value, k: Value, v: Value, mask: Value | None) -> bool:
-    """ONNX Runtime's Attention refuses empty tensors, and does not broadcast."""
+    """ONNX Runtime's Attention refuses empty tensors, and does not broadcast.
+
+    It is also slower than MatMul for one query, which is what keys appended to a cache usually meet.
+    """
+    if q.shape[-2] == 1 or k.node.op == "Concat":
+        return False
     if not g.runs("Attention", q.dtype) or not q.rank == k.rank == v.rank == 4 or g.node.attrs["scale"] <= 0:
         return False
     alike = k.shape[:3] == v.shape[:3] and q.shape[:2] == (k.shape[0], k.shape[1] * _group_size(q, k, v))
