@@ -62,6 +62,10 @@ def test_edges(name):
     check(getattr(special, name), EDGES, torch.ones(0), opset=9)
 
 
+def test_lgamma_has_poles_where_its_reflection_overflows():
+    check(torch.lgamma, torch.tensor([-1.7e308, 1.7e308], dtype=torch.float64))
+
+
 def grid(*axes):
     return tuple(torch.cartesian_prod(*(torch.as_tensor(x, dtype=torch.float64) for x in axes)).T.contiguous())
 

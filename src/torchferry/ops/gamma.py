@@ -40,7 +40,8 @@ def lgamma(g: Builder, x: Promoted) -> Value:
     direct = _log_gamma_of_positive(g.Where(x < 0, 1 - x, x))
     reflected = math.log(math.pi) - g.Log(g.Abs(g.Sin(_angle(x)))) - direct
     root = g.Equal(x, 1) | g.Equal(x, 2)
-    return cases((g.IsInf(x), math.inf), (root, 0), (x < 0, reflected), otherwise=direct)
+    pole = g.IsInf(x) | ((x < 0) & g.Equal(_angle(x), 0))
+    return cases((pole, math.inf), (root, 0), (x < 0, reflected), otherwise=direct)
 
 
 @translates("mvlgamma")
