@@ -13,7 +13,7 @@ import torch
 ROOT = Path(__file__).parents[1]
 sys.path.append(str(ROOT / "tests"))
 
-from opinfo import OPERATORS, POOL, TABLE, Verdict, cases, in_child, judge, worst  # noqa: E402
+from opinfo import OPERATORS, TABLE, Verdict, cases, in_child, judge, quick_cases, worst  # noqa: E402
 
 SAMPLES = 12
 LOWEST, USUAL = 9, 20
@@ -35,10 +35,15 @@ dynamic sizes can need a higher one, and the error then names it.
 """
 
 
+def samples_of(name, dtype):
+    """The first is the one that the quick test holds to this table."""
+    return [*quick_cases(name, dtype, 1), *itertools.islice(cases(name, dtype), SAMPLES - 1)]
+
+
 def survey(name):
     """The lowest opset for the samples that export (None if none does), and the worst verdict."""
-    drawn = (cases(name, dtype, among=POOL) for dtype in (torch.float32, torch.int64, torch.complex64))
-    chosen = next(filter(None, (list(itertools.islice(samples, SAMPLES)) for samples in drawn)), [])
+    drawn = (samples_of(name, dtype) for dtype in (torch.float32, torch.int64, torch.complex64))
+    chosen = next(filter(None, drawn), [])
     opset, verdicts = LOWEST, []
     for case in chosen:
         verdict = judge(case, opset)

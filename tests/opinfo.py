@@ -35,7 +35,6 @@ _FREE_AT_TIES = frozenset(["topk", "kthvalue", "sort", "argsort"])
 _HALVES = (torch.float16, torch.bfloat16)
 _SECONDS_PER_OPERATOR = 120
 TABLE = Path(__file__).parents[1] / "docs/operators.md"
-POOL = 200  # The table and the quick test choose among this many of an operator's samples, since making them is slow.
 
 
 class Verdict(NamedTuple):
@@ -100,6 +99,11 @@ def cases(name, dtype, seed=0, among=None):
             runs = False
         if runs:
             yield case
+
+
+def quick_cases(name, dtype, count):
+    """Making all of an operator's samples is slow, so these come from its first few."""
+    return list(itertools.islice(cases(name, dtype, among=16), count))
 
 
 def _compare(proto, function, args):

@@ -48,3 +48,8 @@ def test_slopes_and_integrals(edge_order):
         return slopes, torch.trapezoid(y, x, dim=0), torch.cumulative_trapezoid(y, dx=3, dim=0)
 
     check(model, *((torch.randn(n, 2), (torch.rand(n) + 0.5).cumsum(0)) for n in (5, 9, 3)), opset=9)
+
+
+def test_short_integers_wrap_around():
+    y = torch.tensor([120, 100, -120, 90], dtype=torch.int8)
+    check(lambda y: (torch.trapezoid(y, y), torch.cumulative_trapezoid(y), torch.gradient(y)), y)

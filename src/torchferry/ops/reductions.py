@@ -63,17 +63,24 @@ def count_nonzero(g: Builder, x: Value, axes: Axes) -> Value:
     return count_true(x.to(DType.bool), axes)
 
 
+def _magnitude(x: Value, axes: Axes | None, keepdim: bool) -> Value:
+    """A bound on the elements that is NaN just when one of them is, which ReduceMax and ReduceMin may pass over.
+
+    ONNX Runtime runs these two nodes faster than ReduceL1.
+    """
+    return reduce("ReduceSum", x.g.Abs(x), axes, keepdim)
+
+
 @translates("amax", "max.default")
 def amax(g: Builder, x: Value, axes: Axes | None = None, keepdim: bool = False) -> Value:
-    """ReduceMax may pass over a NaN. The sum of magnitudes is NaN just when there is one, and else out of reach."""
     top = reduce("ReduceMax", x, axes, keepdim)
-    return g.Max(top, -1 - reduce("ReduceL1", x, axes, keepdim)) if x.dtype.is_float and x.rank else top
+    return g.Max(top, -1 - _magnitude(x, axes, keepdim)) if x.dtype.is_float and x.rank else top
 
 
 @translates("amin", "min.default")
 def amin(g: Builder, x: Value, axes: Axes | None = None, keepdim: bool = False) -> Value:
     bottom = reduce("ReduceMin", x, axes, keepdim)
-    return g.Min(bottom, reduce("ReduceL1", x, axes, keepdim)) if x.dtype.is_float and x.rank else bottom
+    return g.Min(bottom, _magnitude(x, axes, keepdim)) if x.dtype.is_float and x.rank else bottom
 
 
 @translates("aminmax")

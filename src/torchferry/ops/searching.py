@@ -120,35 +120,31 @@ def bincount(g: Builder, x: Value, weights: Value | None, least: Dim, *, result:
     return _tally(x, weights, dims.maximum(needed, least))
 
 
-def _outer_edges(x: Value, limits: Sequence[float] | None) -> Values:
+def _outer_edges(x: Value, limits: Sequence[float] | None, margin: float) -> Values:
+    """The limits, or else the extremes. A range of no width gets the margin on both sides."""
     g = x.g
     if limits:
         low, high = (g.tensor(limit, x.dtype) for limit in limits)
     else:
         empty = g.tensor(dims.eq(x.numel, 0), DType.bool)
         low, high = g.Where(empty, 0, amin(g, x)), g.Where(empty, 1, amax(g, x))
-    return low, high
+    widening = g.Equal(low, high).to(x.dtype) * margin
+    return low - widening, high + widening
 
 
 @translates("histc")
 def histc(g: Builder, x: Value, bins: int, low: float, high: float) -> Value:
     x = widen(x.reshape(x.numel))
-    first, last = _opened(*_outer_edges(x, None if low == high else (low, high)), 1)
+    first, last = _outer_edges(x, None if low == high else (low, high), 1)
     inside = (x >= first) & (x <= last)
     place = g.Where(inside, (x - first) * bins / (last - first), 0).to(DType.int64)
     return _tally(g.Min(place, bins - 1), inside.to(DType.int64), bins)
 
 
-def _opened(low: Value, high: Value, margin: float) -> Values:
-    """A range of no width gets a margin on both sides."""
-    widening = low.g.Equal(low, high).to(low.dtype) * margin
-    return low - widening, high + widening
-
-
 def _even_edges(x: Value, bins: int, limits: Sequence[float] | None) -> Value:
     """As in `linspace`, each half counts from its own end."""
     g = x.g
-    low, high = _opened(*_outer_edges(x, limits), 0.5)
+    low, high = _outer_edges(x, limits, 0.5)
     step, places = (high - low) / bins, g.arange(bins + 1)
     rising, falling = low + step * places.to(x.dtype), high - step * (bins - places).to(x.dtype)
     return g.Where(places < (bins + 1) // 2, rising, falling)

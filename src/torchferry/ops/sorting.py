@@ -50,10 +50,8 @@ def median(g: Builder, x: Value, axis: Axis, keepdim: bool, *, op: str) -> Value
     if not x.rank or not x.dtype.is_float:
         return kthvalue(g, x, middle + 1, axis, keepdim)
     numbers = count_true(~g.IsNaN(x), (axis,), keepdim=True)
-    if op == "median":  # The first NaN, if there is one, follows the numbers.
-        place = g.Where(numbers < size, numbers, middle)
-    else:
-        place = (numbers - 1) / 2  # Division truncates, so with no numbers this is 0.
+    # The median is the first NaN if there is one, which follows the numbers. With no numbers, both places are 0.
+    place = g.Where(numbers < size, numbers, middle) if op == "median" else (numbers - 1) / 2
     return _read(sort(g, x, axis), place, axis, keepdim)
 
 

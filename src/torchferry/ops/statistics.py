@@ -115,11 +115,20 @@ def diff(
     return x
 
 
+def _may_wrap(*operands: Any) -> bool:
+    """PyTorch adds short integers before it turns them into floats, and only its own steps wrap as it does."""
+    return any(isinstance(x, Value) and x.dtype.is_integer and x.dtype is not DType.int64 for x in operands)
+
+
 @translates("trapezoid", "trapz", "cumulative_trapezoid")
-def trapezoid(g: Builder, y: Promoted, x: Promoted | None = None, *, dx: Any = 1, dim: int = -1, op: str) -> Value:
-    axis = dim % y.rank
+def trapezoid(
+    g: Builder, y: Value, x: Value | None = None, *, dx: Any = 1, dim: int = -1, op: str, result: DType
+) -> Value:
+    if _may_wrap(y, x):
+        return NotImplemented
+    y, axis = y.to(result), dim % y.rank
     if x:
-        x = x.unsqueeze(*(range(1, y.rank - axis) if x.rank == 1 else ()))
+        x = x.to(result).unsqueeze(*(range(1, y.rank - axis) if x.rank == 1 else ()))
         dx = _steps(x.unsqueeze(*range(y.rank - x.rank)), axis)
     areas = g.Add(*neighbours(y, axis)) * dx
     return (g.CumSum(areas, axis=axis) if "cumulative" in op else reduce("ReduceSum", areas, (axis,))) / 2
@@ -150,7 +159,11 @@ def _slope(y: Value, axis: int, spacing: Any, edge_order: int) -> Value:
 
 
 @translates("gradient")
-def gradient(g: Builder, y: Promoted, *, spacing: Any = 1, dim: Ints | None = None, edge_order: int = 1) -> Values:
+def gradient(
+    g: Builder, y: Value, *, spacing: Any = 1, dim: Ints | None = None, edge_order: int = 1, result: DType
+) -> Values:
     axes = range(y.rank) if dim is None else [dim] if isinstance(dim, int) else dim
     spacings = spacing if isinstance(spacing, Sequence) else [spacing] * len(axes)
-    return [_slope(y, axis % y.rank, step, edge_order) for axis, step in zip(axes, spacings, strict=True)]
+    if _may_wrap(y, *spacings):
+        return NotImplemented
+    return [_slope(y.to(result), axis % y.rank, step, edge_order) for axis, step in zip(axes, spacings, strict=True)]
