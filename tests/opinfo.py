@@ -32,6 +32,8 @@ _NO_ONE_ANSWER = re.compile(
 OPERATORS = {op.full_name: op for op in op_db if not _NO_ONE_ANSWER.search(op.full_name)}
 # PyTorch does not say which of several equal elements these choose, unless it is told to be stable.
 _FREE_AT_TIES = frozenset(["topk", "kthvalue", "sort", "argsort"])
+# Their values must fit their sizes, and PyTorch reads out of bounds if they do not.
+_NOT_RESIZABLE = frozenset(["_segment_reduce"])
 _HALVES = (torch.float16, torch.bfloat16)
 _SECONDS_PER_OPERATOR = 120
 TABLE = Path(__file__).parents[1] / "docs/operators.md"
@@ -121,7 +123,7 @@ def _compare(proto, function, args):
 def judge(case, opset, *, dynamic=False):
     """With `dynamic`, axes of equal size share a symbol, and verification varies them."""
     options = {"opset_version": opset}
-    if dynamic:
+    if dynamic and case.op.name not in _NOT_RESIZABLE:
         shapes = [{axis: f"n{size}" for axis, size in enumerate(x.shape) if size > 1} for x in case.inputs[0]]
         options |= {"dynamic_shapes": shapes, "verify": True}
     try:
