@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchferry.torch_private import keeping_write_count, without_modes
+from torchferry.torch_private import inner_tensors, keeping_write_count, without_modes
 
 _LARGEST_COPIED_BUFFER = 2**18  # Elements. Larger ones are copied only once they are seen written.
 UNREAD = object()  # What a model's graph leaves in a variable on a path that may copy it, but never uses it.
@@ -44,6 +44,8 @@ class Model:
         self.paths |= modules
         for name, tensor in itertools.chain(root.named_parameters(prefix), root.named_buffers(prefix)):
             self.weight_names.setdefault(id(tensor), _as_written(name))
+            for part, inner in inner_tensors(tensor).items():
+                self.weight_names.setdefault(id(inner), _as_written(f"{name}.{part}"))
         if any(getattr(module, "training", False) for module in modules):
             flagged = [module for module in modules if hasattr(module, "training")]  # A frozen script has no flag.
             for module in flagged:
@@ -109,6 +111,9 @@ class Model:
             # The fused path of nn.MultiheadAttention is one opaque operator.
             undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
+            # A cast weight that autocast keeps would outlive the branch, or the run, that made it.
+            undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+            torch.set_autocast_cache_enabled(False)
             self._keep_state(list(self.paths))
             for tensor in self.written.values():
                 self._keep_contents(tensor)

@@ -17,6 +17,7 @@ Overload: TypeAlias = torch._ops.OpOverload
 no_torch_function = torch._C._disabled_torch_function_impl
 shares_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
 keeping_write_count = torch.autograd.grad_mode._unsafe_preserve_version_counter
+quantized = torch._make_per_tensor_quantized_tensor
 without_modes = _disable_current_modes
 tree_map, tree_flatten, tree_unflatten = _pytree.tree_map, _pytree.tree_flatten, _pytree.tree_unflatten
 
@@ -60,6 +61,29 @@ def composite_kernel(overload: Overload) -> Callable[..., Any] | None:
 
 def reference_decomposition(overload: Overload) -> Callable[..., Any] | None:
     return decomposition_table.get(overload)
+
+
+def cell_contents(cell: Any) -> tuple[Any, Any, bool]:
+    """A quantised recurrent cell's packed input and hidden layers, and whether it reduces the range."""
+    _, _, _, flags, (inputs, hidden) = cell.__getstate__()[0]
+    return inputs, hidden, bool(flags and flags[0])
+
+
+def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    """What a wrapper subclass, such as a quantised weight of torchao, is made of."""
+    names = tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") else ()
+    return {name: getattr(tensor, name) for name in names}
+
+
+def in_autocast_block() -> bool:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
+def called_under_autocast(device: str) -> bool:
+    """Inside a dispatch mode, where autocast is always off: whether it was on for the operator's caller."""
+    with torch.overrides.enable_reentrant_dispatch():
+        return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
 
 
 def higher_order_function(name: str) -> Any:

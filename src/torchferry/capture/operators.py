@@ -20,6 +20,7 @@ _STATISTICS = dict.fromkeys(
     ["aten::batch_norm", "aten::native_batch_norm", "aten::instance_norm", "aten::_native_batch_norm_legit"],
     (5, (3, 4)),
 )
+_STATISTICS["aten::fused_moving_avg_obs_fake_quant"] = (1, (3, 4, 5, 6))
 
 
 class Operator:
@@ -35,6 +36,7 @@ class Operator:
         self.reshapes_in_place = torch.Tag.inplace_view in overload.tags
         self.is_random = torch.Tag.nondeterministic_seeded in overload.tags
         self.is_uninitialised = "empty" in self.packet
+        self.quantizes = "quantize" in self.packet or "fake_quant" in self.packet
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """Every positional argument by its place, and the keyword-only ones given by their names."""

@@ -10,6 +10,7 @@ import torch
 from torchferry import torch_private
 from torchferry.capture import sites
 from torchferry.capture.aliasing import Journal, Slot
+from torchferry.capture.autocast import autocast_arguments
 from torchferry.capture.conditions import CaptureBuilder
 from torchferry.capture.numbers import SYMBOLIC, concrete, graph_form, symbolic_number
 from torchferry.capture.operators import Arguments, Operator, operator_of
@@ -19,6 +20,7 @@ from torchferry.graph import DType, Shape, Value, dims
 from torchferry.graph.builder import SMALL
 from torchferry.graph.ir import Type
 from torchferry.model import Model
+from torchferry.ops.quantized_tensors import Packed, Quantizing, stored_quantized
 from torchferry.ops.values import Complex, Held, dtype_of, from_parts, parts, stored
 
 aten = torch.ops.aten
@@ -47,6 +49,7 @@ class Recorder(torch_private.DispatchMode):
         super().__init__()
         self.g, self.model, self.overridable_weights = g, model, overridable_weights
         self.externals: dict[int, Slot] = {}
+        self.packed: dict[int, Packed] = {}
         self.journals: list[Journal] = []
         self.lost: dict[str, tuple[Any, str]] = {}  # Variables that a branch or loop left without a value.
         self._decomposing: list[Operator] = []
@@ -58,6 +61,8 @@ class Recorder(torch_private.DispatchMode):
         arguments = operator.bind(args, kwargs or {})
         if self.g.deferred:
             self.settle_deferred(operator, arguments)
+        if torch_private.in_autocast_block() and not self._decomposing:
+            arguments = autocast_arguments(self, operator, arguments)
         if not self.g.autograd:
             return self.record(operator, arguments)
         with torch.no_grad(), torch_private.whole_operators():
@@ -117,7 +122,8 @@ class Recorder(torch_private.DispatchMode):
             name = self.model.weight_names.get(id(tensor), "")
             with torch_private.without_modes():
                 try:
-                    held = stored(self.g, tensor, name, overridable=self.overridable_weights and bool(name))
+                    store = stored_quantized if tensor.is_quantized else stored
+                    held = store(self.g, tensor, name, overridable=self.overridable_weights and bool(name))
                 except Unsupported as problem:
                     held = self._missing(problem, [], tensor)
             self.externals[id(tensor)] = Slot(held, tensor, external=True)
@@ -142,6 +148,9 @@ class Recorder(torch_private.DispatchMode):
     def record(self, operator: Operator, arguments: Arguments) -> Any:
         if operator.packet == "aten::fill_diagonal_" and not arguments[2]:
             return self._fill_diagonal(arguments[0], arguments[1])
+        if operator.packet == "quantized::relu6" and arguments[1]:  # In place, though its schema does not say so.
+            self.assign(arguments[0], self.record(operator, arguments | {1: False}))
+            return arguments[0]
         if operator.written and not (operator.translation and operator.written[0] in range(len(arguments))):
             return self._record_write(operator, arguments)
         if operator.packet == "aten::as_strided":
@@ -192,6 +201,8 @@ class Recorder(torch_private.DispatchMode):
         static = static and not operator.is_random and not operator.is_uninitialised
         tensors = [x for x in flatten(list(arguments.values())) if isinstance(x, torch.Tensor)]
         dtype = next((x.dtype for x in results if isinstance(x, torch.Tensor)), torch.bool)
+        if operator.quantizes or any(x.is_quantized for x in tensors):
+            translation, static = Quantizing(translation, operator.name, results, self.packed), False
 
         def translate(operands: Arguments) -> Any:
             return translation(self.g, operands, reals, dtype) if translation else NotImplemented

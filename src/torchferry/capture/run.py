@@ -147,6 +147,8 @@ def _input(g: CaptureBuilder, name: str, tensor: torch.Tensor, shape: Any) -> tu
         raise ExportError(f"Input {name!r}: {problem.cause} {problem.remedy}") from None
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
         raise ExportError(f"Input {name!r} must be a dense tensor that holds values.")
+    if tensor.is_quantized:
+        raise ExportError(f"Input {name!r} is quantised. Pass floats, and quantise them in the model with a QuantStub.")
     value = g.input(dtype, (*shape, 2) if tensor.is_complex() else shape, name)
     return value, Complex(value.select(-1, 0), value.select(-1, 1)) if tensor.is_complex() else value
 

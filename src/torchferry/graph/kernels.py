@@ -57,6 +57,13 @@ def _clip(x: Array, min: float | None = None, max: float | None = None) -> Array
     return x if max is None else np.minimum(x, np.asarray(max).astype(x.dtype))
 
 
+def _quantize(x: Array, scale: Array, zero: Array, *, axis: int | None = None) -> Array:
+    """By the reciprocal, so that a weight at a rounding tie gets the integer that PyTorch gives it."""
+    shape = [-1 if i == axis else 1 for i in range(x.ndim)]
+    limits = np.iinfo(zero.dtype)
+    return np.clip(np.rint(x * (1 / scale).reshape(shape)) + zero.reshape(shape), limits.min, limits.max)
+
+
 def _pad(x: Array, *, pads: Any, mode: Any = "constant", constant_value: float = 0) -> Array:
     ends = list(zip(pads[: x.ndim], pads[x.ndim :], strict=True))
     fill = {"constant_values": np.asarray(constant_value).astype(x.dtype)} if mode == "constant" else {}
@@ -137,6 +144,7 @@ KERNELS: dict[str, Callable[..., Any]] = INDEXED | {
     "Or": np.logical_or,
     "Pad": _pad,
     "Pow": lambda a, b: np.power(a, b) if a.dtype.kind == "f" else np.float_power(a, b),
+    "QuantizeLinear": _quantize,
     "Reciprocal": np.reciprocal,
     "ReduceL2": _reduction(lambda x, **how: np.sqrt(np.sum(np.square(x, dtype=np.float64), **how))),
     "ReduceMax": _reduction(lambda x, **how: np.max(x, initial=DType.of(x.dtype).lowest, **how)),

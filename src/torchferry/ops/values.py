@@ -16,6 +16,7 @@ from torchferry.graph.kernels import evaluate
 
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
 _DTYPES |= {torch.complex32: DType.float16, torch.complex64: DType.float32, torch.complex128: DType.float64}
+_DTYPES |= dict.fromkeys([torch.quint8, torch.qint8, torch.qint32], DType.float32)  # Held as what they stand for.
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 
-from torchferry.graph import Graph, Node, Value
+from torchferry.graph import DType, Graph, Node, Value
 from torchferry.graph.builder import LEAVES, SMALL
 from torchferry.graph.kernels import INDEXED, evaluate
 
@@ -52,7 +52,7 @@ def _affordable(static: Sequence[Node], tied: Collection[Value]) -> set[Node]:
         if node.op in LEAVES or not all(x.node.op in LEAVES or x.node in folded for x in inputs):
             continue
         size = byte_size(node.outputs)
-        if any(x in tied and size > x.byte_size / 8 for x in inputs) or _fails(node):
+        if any(x in tied and size > x.byte_size / 8 for x in inputs) or _fails(node) or _widens_weight(node):
             continue
         if size > max(byte_size(inputs), _GROWTH_ALLOWED):
             if node.op in ("Expand", "Tile") or size > spare:
@@ -60,6 +60,13 @@ def _affordable(static: Sequence[Node], tied: Collection[Value]) -> set[Node]:
             spare -= size
         folded.add(node)
     return folded
+
+
+def _widens_weight(node: Node) -> bool:
+    """A matrix of int8 or of 16-bit floats is stored as the model has it, and cast by the runtime."""
+    x, y = node.needs()[0], node.outputs[0]
+    narrow = x.dtype is not DType.bool and x.dtype.numpy.itemsize <= 2
+    return node.op == "Cast" and narrow and x.rank > 1 and y.byte_size > x.byte_size
 
 
 def _fails(node: Node) -> bool:

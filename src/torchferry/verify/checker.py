@@ -156,18 +156,22 @@ class Checker:
             return None
         if self._difference(self._eager(inputs), want):
             return f"{found}. The model itself gives different results for the same input"
-        tie_broken, *others = (self._try_eager(inputs, OtherRounding(seed)) for seed in (None, *range(_REROUNDINGS)))
-        if tie_broken is None or self._difference(got, tie_broken, [x for x in others if x and len(x) == len(want)]):
+        modes = [OtherRounding(seed) for seed in (None, *range(_REROUNDINGS))]
+        tie_broken, *others = (self._try_eager(inputs, mode) for mode in modes)
+        rerounded = [x for x in others if x and len(x) == len(want)]
+        if tie_broken is None or self._difference(got, tie_broken, rerounded, steps=modes[-1].ties.met):
             return found
         self.found.notes.append(f"Within what ties and rounding can change, {found}.")
         return None
 
-    def _difference(self, got: Tensors, want: Tensors, rerounded: Sequence[Tensors] = ()) -> str | None:
+    def _difference(
+        self, got: Tensors, want: Tensors, rerounded: Sequence[Tensors] = (), *, steps: bool = False
+    ) -> str | None:
         for place, name in enumerate(self.output_names):
             a, b, others = got[place], want[place], [other[place] for other in rerounded]
             if name in self.random_outputs:
                 a, b, others = *(x.new_zeros(x.shape if self.random_outputs[name] else ()) for x in (a, b)), []
-            if found := compare.difference(a, b, others):
+            if found := compare.difference(a, b, others) or (steps and compare.drift(a, b, others)):
                 return f"output {name!r} {found}"
         return None
 

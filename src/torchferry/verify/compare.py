@@ -37,6 +37,15 @@ def difference(got: torch.Tensor, want: torch.Tensor, rerounded: Sequence[torch.
     return f"differs in {int(wrong.sum())} of {want.numel()} elements: {where}"
 
 
+def drift(got: torch.Tensor, want: torch.Tensor, rerounded: Sequence[torch.Tensor]) -> str | None:
+    """One tie that goes the other way excuses a whole step, but not a step in every element."""
+    if got.shape != want.shape or any(other.shape != want.shape for other in rerounded):
+        return None
+    total, *excused = (float(_gap(x, want).nan_to_num_(0, 0).sum()) for x in (got, *rerounded))
+    plain = float(_allowance(want, ()).clamp_(max=total).sum()) if want.dtype in _TOLERANCES else 0
+    return "differs by more than ties explain" if total > plain + _ROUNDING_MARGIN * max(excused, default=0) else None
+
+
 def _gap(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """Zero where both are NaN or the same infinity, and infinite where only one is."""
     dtype = torch.float32 if a.dtype in (torch.float32, torch.float16, torch.bfloat16) else torch.float64

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from torchferry import torch_private
+from torchferry.verify.ties import Ties
 
 aten = torch.ops.aten
 # These round the places that they sample, which moves a steep image by more than its own last place.
@@ -20,6 +21,7 @@ class OtherRounding(torch_private.DispatchMode):
     def __init__(self, seed: int | None) -> None:
         super().__init__()
         self.generator = None if seed is None else torch.Generator().manual_seed(seed)
+        self.ties = Ties(-1 if seed and seed % 2 else 1)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -32,7 +34,10 @@ class OtherRounding(torch_private.DispatchMode):
         if self.generator and any(word in func.name() for word in _ROUND_POSITIONS) and args[0].is_floating_point():
             wide = torch_private.tree_map(lambda x: x.double() if _is_float(x) else x, args)
             return func(*wide, **kwargs).to(args[0].dtype)
+        if self.generator and (moved := self.ties(func, args, kwargs)) is not None:
+            return moved
         result = func(*args, **kwargs)
+        self.ties.product = result if func is aten.mul.Tensor else None
         first = result[0] if isinstance(result, tuple) else result
         if self.generator and isinstance(first, torch.Tensor) and first.dtype in _UNITS_OF_ROUNDING:
             given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]

@@ -24,6 +24,8 @@ class Session:
         options.intra_op_num_threads = torch.get_num_threads()
         options.enable_cpu_mem_arena = False
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # The integer kernels round biases, and on some processors overflow. That is not the file's doing.
+        options.add_session_config_entry("session.disable_quant_qdq", "1")
         if sum(file.stat().st_size for file in path.parent.iterdir()) > LARGE_FILE:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
@@ -40,7 +42,7 @@ class Session:
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
-    tensor = tensor.detach().resolve_conj().resolve_neg()
+    tensor = tensor.dequantize() if tensor.is_quantized else tensor.detach().resolve_conj().resolve_neg()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
