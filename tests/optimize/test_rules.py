@@ -216,6 +216,11 @@ LAYERS = {
     ),
     "scale along the width": (lambda: Around(conv(), lambda f, x: f(x) * W[:8]), IMAGE, "Conv Mul"),
     "huge scale": (lambda: Around(conv(), lambda f, x: (f(x) * 2.0**100).clamp(-1, 1)), IMAGE, "Conv Mul Clip"),
+    "shift that rounds": (
+        lambda: Around(linear(), lambda f, x: f(x) + 3 * 2.0**22 - 3 * 2.0**22),
+        ROWS,
+        "Gemm Add Sub",
+    ),
     "division by zero": (lambda: Around(conv(), lambda f, x: f(x) / (MAP - 2)), IMAGE, "Conv Div"),
     "scale of a shared result": (lambda: Around(conv(), lambda f, x: (f(x) * 3, f(x))), IMAGE, "Conv Mul"),
     "scale of a shared weight": (lambda: Around(conv(), lambda f, x: f(x) * 3 + f(-x)), IMAGE, "Conv Mul Neg Conv Add"),

@@ -72,7 +72,7 @@ def _pad(x: Array, *, pads: Any, mode: Any = "constant", constant_value: float =
 
 
 def _along(index: Array, axis: int) -> tuple[Any, ...]:
-    places = list(np.indices(index.shape, sparse=True))
+    places: list[Any] = list(np.indices(index.shape, sparse=True))
     places[axis] = index
     return tuple(places)
 

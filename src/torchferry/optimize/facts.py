@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import operator
+from collections.abc import Callable
 
 import numpy as np
 
@@ -14,7 +15,13 @@ from torchferry.optimize.engine import Rewriter
 Interval = tuple[float, float]
 RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 _MOVES = (*RESHAPES, "Transpose", "Expand", "Tile", "Slice", "Split", "Gather", "GatherElements", "GatherND")
-_ARITHMETIC = {"Add": operator.add, "Sub": operator.sub, "Mul": operator.mul, "Min": min, "Max": max}
+_ARITHMETIC: dict[str, Callable[[float, float], float]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mul": operator.mul,
+    "Min": min,
+    "Max": max,
+}
 # For comparisons of key and query positions: the input that is the key's, and the result for key 0.
 _KEY_SIDES = {"LessOrEqual": (0, True), "GreaterOrEqual": (1, True), "Greater": (0, False), "Less": (1, False)}
 _LONGEST_AXIS = 2**56  # More than any memory holds.

@@ -9,7 +9,7 @@ from torchferry.graph.shapes.layout import slice_bounds
 from torchferry.optimize.engine import Rewriter
 from torchferry.optimize.facts import fits, inputs_of, keeps_a_key, value_range
 from torchferry.optimize.patterns import op, rule
-from torchferry.optimize.rules.linear import is_tame, scaled
+from torchferry.optimize.rules.affine import is_tame, scaled
 from torchferry.optimize.rules.slicing import bounds_of
 
 

@@ -1,20 +1,12 @@
-"""What folds into a matrix product, a convolution or a norm."""
+"""What a matrix product or a convolution can do in place of its neighbours."""
 
 from __future__ import annotations
 
-import itertools
-
-import numpy as np
-
-from torchferry.graph import DType, Node, Shape, Value, dims
+from torchferry.graph import Node, Shape, Value, dims
 from torchferry.graph.reshaping import constant_target
 from torchferry.optimize.engine import Rewriter
-from torchferry.optimize.facts import RESHAPES, fits, inputs_of, never_empty
-from torchferry.optimize.patterns import Pattern, any_of, op, rule
-
-_CHANNELS_FIRST = ("Conv", "ConvTranspose", "BatchNormalization")
-_CHANNELS_LAST = ("Gemm", "MatMul", "LayerNormalization", "RMSNormalization")
-_LARGEST_GAIN = 2.0**32  # Far from the range in which a scaled weight could overflow.
+from torchferry.optimize.facts import fits, never_empty
+from torchferry.optimize.patterns import Pattern, op, rule
 
 
 @rule(op.Gemm(node="gemm"), op.MatMul(node="gemm"), lowering=True)
@@ -32,14 +24,9 @@ def transpose_into_gemm(g: Rewriter, gemm: Node) -> Value | None:
 @rule(*(op.Add(Pattern(name, "a", "b", "c", node="product", sole=True), "bias") for name in ("MatMul", "Gemm")))
 def bias_into_gemm(g: Rewriter, product: Node, a: Value, b: Value, c: Value | None, bias: Value) -> Value | None:
     plain = a.rank == b.rank == 2 and a.dtype.is_float and not c and "beta" not in product.attrs
-    if (
-        plain
-        and bias.rank < 2
-        and fits(bias, product.outputs[0].shape)
-        and never_empty(a.shape[1 - product.attrs.get("transA", 0)])
-    ):
-        return g.Gemm(a, b, bias, **product.attrs)
-    return None
+    if not plain or bias.rank > 1 or not fits(bias, product.outputs[0].shape):
+        return None
+    return g.Gemm(a, b, bias, **product.attrs) if never_empty(a.shape[1 - product.attrs.get("transA", 0)]) else None
 
 
 @rule(
@@ -67,11 +54,7 @@ def multiply_without_flattening(
 @rule(op.Conv(op.Pad("x", node="pad"), "w", "b", node="conv"))
 def pad_into_conv(g: Rewriter, conv: Node, pad: Node, x: Value, w: Value, b: Value | None) -> Value | None:
     pads = pad.attrs["pads"]
-    if (
-        len(pad.inputs) > 1
-        or pad.attrs.get("mode", "constant") != "constant"
-        or pad.attrs.get("constant_value", 0) != 0
-    ):
+    if (len(pad.inputs), pad.attrs.get("mode", "constant"), pad.attrs.get("constant_value", 0)) != (1, "constant", 0):
         return None
     spatial = pads[2 : x.rank] + pads[x.rank + 2 :]
     if not dims.is_static(pads) or min(pads) < 0 or sum(pads) != sum(spatial):
@@ -80,162 +63,3 @@ def pad_into_conv(g: Rewriter, conv: Node, pad: Node, x: Value, w: Value, b: Val
     if any(size == 0 for size in x.shape[2:]):
         return None
     return g.Conv(x, w, b, **conv.attrs | {"pads": [a + b for a, b in zip(spatial, conv.attrs["pads"], strict=True)]})
-
-
-def is_tame(g: Rewriter, y: Value, *terms: Value) -> bool:
-    """Whether these may be folded into weights. In 16 bits, the result could overflow or lose too much."""
-    if y.dtype not in (DType.float32, DType.float64) or not g.fold_weights:
-        return False
-    arrays = (g.contents(term) for term in terms)
-    return all(array is not None and (np.abs(array) < _LARGEST_GAIN).all() for array in arrays)
-
-
-def _per_channel(term: Value, y: Value) -> Value | None:
-    """A term of `y`'s shape as a scalar, or as a vector along the channels of the operator that makes `y`."""
-    op = y.node.op
-    if (
-        op not in (*_CHANNELS_FIRST, *_CHANNELS_LAST)
-        or y.rank < 2
-        or y.node.attrs.get("axis", y.rank - 1) != y.rank - 1
-    ):
-        return None
-    after = y.rank - 2 if op in _CHANNELS_FIRST else 0
-    channels = y.shape[-1 - after]
-    if not isinstance(channels, int) or not fits(term, (*[1] * (y.rank - 1 - after), channels, *[1] * after)):
-        return None
-    return term.reshape() if term.numel == 1 else term.reshape(channels)
-
-
-def _bias_place(node: Node) -> tuple[list[Value | None], Value | None]:
-    inputs = [*node.inputs, *[None] * (3 - len(node.inputs))]
-    return inputs, inputs[2]
-
-
-def _trimmed(term: Value) -> Value:
-    """Without the leading axes of 1, which broadcasting supplies."""
-    return term.reshape(*itertools.dropwhile(lambda size: size == 1, term.shape))
-
-
-def _gain_before(y: Value, gain: Value) -> Value | None:
-    """The factor on the first input of the operator that makes `y`, if one has the effect of `gain` on `y`."""
-    node, gain = y.node, _trimmed(gain)
-    if node.op == "Transpose":
-        perm = node.attrs["perm"]
-        return gain.unsqueeze(*range(y.rank - gain.rank)).permute(*map(perm.index, range(y.rank)))
-    if node.op in RESHAPES:
-        return gain if gain.rank == 0 or gain.shape == inputs_of(y)[0].shape[-1:] == y.shape[-1:] else None
-    is_linear = node.op == "Rotate" or (node.op == "MatMul" and not inputs_of(y)[1].static)
-    return gain if is_linear and gain.rank == 0 else None
-
-
-def scaled(g: Rewriter, y: Value, gain: Value, depth: int = 6) -> Value | None:
-    """`y * gain` at no cost, from other weights in the operator that makes `y`."""
-    node = y.node
-    if not depth or y.static or not g.has_one_user(y):
-        return None
-    x, *others = inputs_of(y) or [y]
-    if node.op == "Add":
-        x, bias = (others[0], x) if x.static else (x, others[0])
-        takes_it = g.foldable(bias) and x.shape == y.shape and bias.rank <= 1
-        inner = scaled(g, x, gain, depth - 1) if takes_it else None
-        return inner and inner + bias * _trimmed(gain)
-    if (before := _gain_before(y, gain)) is not None:
-        inner = scaled(g, x, before, depth - 1)
-        return inner and g.emit(node.op, inner, *others, **node.attrs)
-    if (vector := _per_channel(gain, y)) is None:
-        return None
-    inputs, bias = _bias_place(node)
-    w = others[0]
-    if not g.foldable(bias) or not (g.owns(w) or ("Norm" in node.op and g.foldable(w))):
-        return None
-    if node.op == "MatMul" and min(x.rank, w.rank) < 2:
-        return None
-    factor = vector
-    if vector.rank and (node.op == "Conv" or node.attrs.get("transB")):
-        factor = vector.unsqueeze(*range(1, w.rank))
-    elif vector.rank and node.op == "ConvTranspose":
-        groups, (sources, per_group) = node.attrs["group"], w.shape[:2]
-        factor = vector.reshape(groups, 1, per_group).expand(groups, sources // groups, per_group)
-        factor = factor.reshape(sources, per_group, *[1] * (w.rank - 2))
-    inputs[1:3] = w * factor, bias and bias * vector
-    return g.emit(node.op, *inputs, **node.attrs)
-
-
-def _shifted(g: Rewriter, y: Value, shift: Value) -> Value | None:
-    """`y + shift` at no cost, from another bias in the operator that makes `y`."""
-    node = y.node
-    if node.op in ("MatMul", "RMSNormalization") or "beta" in node.attrs or not g.has_one_user(y):
-        return None
-    inputs, bias = _bias_place(node)
-    if (vector := _per_channel(shift, y)) is None or not g.foldable(bias):
-        return None
-    channels = y.shape[1 if node.op in _CHANNELS_FIRST else -1]
-    inputs[2] = vector + bias if bias else vector.expand(channels)
-    return g.emit(node.op, *inputs, **node.attrs)
-
-
-@rule(*any_of(["Mul", "Div"], "y", "gain", node="node"))
-def scale_into_weights(g: Rewriter, node: Node, y: Value, gain: Value) -> Value | None:
-    if y.static or not gain.static or not fits(gain, y.shape) or not is_tame(g, y, gain):
-        return None
-    gain = 1 / gain if node.op == "Div" else gain
-    return scaled(g, y, gain) if node.op == "Mul" or is_tame(g, y, gain) else None
-
-
-@rule(
-    *(
-        Pattern(root, Pattern(name, node="inner"), "shift", node="node")
-        for root in ("Add", "Sub")
-        for name in (*_CHANNELS_FIRST, "Gemm", "LayerNormalization")
-    )
-)
-def shift_into_bias(g: Rewriter, node: Node, inner: Node, shift: Value) -> Value | None:
-    y = inner.outputs[0]
-    return _shifted(g, y, -shift if node.op == "Sub" else shift) if is_tame(g, y, shift) else None
-
-
-@rule(
-    *(
-        Pattern(name, op.Mul("x", "gain", sole=True), "w", "b", node="node")
-        for name in ("MatMul", "Gemm", "Conv", "ConvTranspose")
-    )
-)
-def input_scale_into_weights(g: Rewriter, node: Node, x: Value, gain: Value, w: Value, b: Value | None) -> Value | None:
-    if gain.rank == 0 and is_tame(g, x, gain) and g.owns(w):
-        return g.emit(node.op, x, w * gain, b, **node.attrs)
-    return None
-
-
-@rule(op.BatchNormalization("y", "scale", "shift", "mean", "variance", epsilon="epsilon"))
-def batch_norm_into_weights(
-    g: Rewriter, y: Value, scale: Value, shift: Value, mean: Value, variance: Value, epsilon: float
-) -> Value | None:
-    if y.node.op not in (*_CHANNELS_FIRST, "Gemm", "MatMul", "Add", "Reshape") or not g.foldable(
-        scale, shift, mean, variance
-    ):
-        return None
-    if any(x.dtype is not y.dtype for x in (scale, shift, mean, variance)):
-        return None
-    gain, centre, shift = (
-        x.unsqueeze(*range(1, y.rank - 1)) for x in (scale / g.Sqrt(variance + epsilon), -mean, shift)
-    )
-    if not is_tame(g, y, gain, centre, shift):
-        return None
-    if (centred := _shifted(g, y, centre)) and (normed := scaled(g, centred, gain)):
-        return _shifted(g, normed, shift)
-    normed = scaled(g, y, gain) if y.rank == 2 else None
-    return normed and normed + (shift + centre * gain)
-
-
-@rule(op.Add(op.Reshape("y", shape="shape", sole=True), "bias"))
-def bias_before_reshape(g: Rewriter, y: Value, bias: Value, shape: Shape) -> Value | None:
-    """The bias may then join the product's, and the reshape the next one."""
-    if not bias.static or not any(x.node.op in ("MatMul", "Gemm") for x in [y, *inputs_of(y)]):
-        return None
-    return (y + bias).reshape(*shape) if bias.rank == 1 and bias.shape == y.shape[-1:] == shape[-1:] else None
-
-
-@rule(op.Add(op.Add(op.MatMul(node="product"), "bias", sole=True), "shift"))
-def shift_into_added_bias(g: Rewriter, product: Node, bias: Value, shift: Value) -> Value | None:
-    (y,) = product.outputs
-    return y + (shift + bias) if bias.rank == shift.rank == 1 and is_tame(g, y, bias, shift) else None

@@ -89,12 +89,13 @@ def gather_everything(g: Rewriter, x: Value, index: Value, axis: int) -> Value |
     size = x.shape[axis]
     if index.rank == 0:
         return x.squeeze(axis) if size == 1 and index.scalar in (0, -1) else None
-    places, added = index, ()
+    places, added = index, tuple[int, ...]()
     if index.node.op == "Unsqueeze":
         places, added = inputs_of(index)[0], index.node.attrs["axes"]
     if places.shape != (size,):
         return None
-    in_order = places.node.op == "Iota" or (places.known is not None and (places.known == np.arange(size)).all())  # type: ignore[call-overload]
+    known = places.known
+    in_order = places.node.op == "Iota" or (known is not None and np.array_equal(known, np.arange(known.size)))
     return x.unsqueeze(*(axis + i for i in added)) if in_order else None
 
 
@@ -130,7 +131,7 @@ def rejoin_slices(g: Rewriter, node: Node, x: Value, axis: int) -> Value | None:
         bounds = bounds_of(part.node) if part.node.op == "Slice" and part.node.inputs[0] is x else {}
         if list(bounds) != [axis] or not dims.is_static(bounds[axis]):
             return None
-        places += range(size)[slice(*bounds[axis])]
+        places += range(size)[slice(*map(g.fixed, bounds[axis]))]
     if places and places == list(range(places[0], places[-1] + 1)):
         return x.slice(axis, places[0], places[-1] + 1)
     long_blocks = dims.nonnegative(dims.prod(x.shape[axis + 1 :]) - _SHORTEST_BLOCK)

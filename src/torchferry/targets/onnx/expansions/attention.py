@@ -119,7 +119,8 @@ def _either_half(g: Lowerer, table: Value, depth: int = 8) -> Value | None:
     """Half of the last axis, if both halves are the same."""
     op, attrs, inputs, last = table.node.op, table.node.attrs, inputs_of(table), table.rank - 1
     if (array := g.contents(table, most=2**24)) is not None:
-        return table.slice(last, 0, table.shape[-1] // 2) if np.array_equal(*np.split(array, 2, -1)) else None
+        a, b = np.split(array, 2, -1)
+        return table.slice(last, 0, a.shape[-1]) if np.array_equal(a, b) else None
     if op == "Concat":
         return inputs[0] if attrs["axis"] == last and inputs == [inputs[0]] * 2 else None
     spares_last_axis = (
