@@ -13,6 +13,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 OPSETS = (9, 10, 11, 13, 17, 20, 23, 28)
 DTYPES = (torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool, torch.cfloat)
+# Operators outside aten exist only once these are imported.
+REGISTERING = ("torchvision", "torch.nn.modules.linear_cross_entropy", "torch.ao.quantization.fx._decomposed")
 LOWEST_OPSETS = {name: int(opset) for name, opset in re.findall(r"^\| `(.+)` \| (\d+) \|$", TABLE.read_text(), re.M)}
 
 
@@ -39,7 +41,8 @@ def test_the_table_lists_operators_that_exist():
 
 def test_translated_names_exist():
     """A misspelt name would fall back to a decomposition unnoticed."""
-    pytest.importorskip("torchvision")
+    for module in REGISTERING:
+        pytest.importorskip(module)
 
     def exists(name):
         namespace, _, rest = name.rpartition("::")
@@ -47,4 +50,4 @@ def test_translated_names_exist():
         found = getattr(getattr(torch.ops, namespace or "aten"), packet, None)
         return hasattr(found, "overloads") and (not overload or overload in found.overloads())
 
-    assert [name for name in (*TRANSLATIONS, *COMPLEX_TRANSLATIONS) if not exists(name)] == []
+    assert " ".join(name for name in (*TRANSLATIONS, *COMPLEX_TRANSLATIONS) if not exists(name)) == ""
