@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from torchferry.exporting import export
     from torchferry.result import Export
     from torchferry.verify import Verification
+    from torchferry.weights import parameters_on_meta
 
-__all__ = ["Blocker", "Export", "ExportError", "Verification", "__version__", "export"]
+__all__ = ["Blocker", "Export", "ExportError", "Verification", "__version__", "export", "parameters_on_meta"]
 
 # These import torch, which the graph and its targets do without.
-_HOMES = {"export": "exporting", "Export": "result", "Verification": "verify"}
+_HOMES = {"export": "exporting", "Export": "result", "Verification": "verify", "parameters_on_meta": "weights"}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,7 @@ from torchferry.options import Options, checked_options
 from torchferry.pipeline import Pipeline, exclusively
 from torchferry.result import Export
 from torchferry.saving import save
+from torchferry.weights import Source, Weights
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -37,6 +38,7 @@ def export(
     verify: bool = True,
     verify_inputs: Sequence[Any] | None = None,
     source_lines: bool = False,
+    weights: Source | None = None,
     **others: Any,
 ) -> Export:
     """Export a module or a function to ONNX. The result is right for every input that it declares.
@@ -62,6 +64,8 @@ def export(
         verify: Compare the file, run in ONNX Runtime, with the model at several sizes.
         verify_inputs: More arguments to verify on, each given like `args`.
         source_lines: Put the file and line of the user's code in each node's doc string.
+        weights: Safetensors (a file, an index or a folder) or a state dict, to export in place of the model's own
+            weights. They are mapped, not loaded, and the model may be on the meta device.
         **others: The rest of `torch.onnx.export`'s arguments; see docs/export.md.
 
     Raises:
@@ -71,6 +75,7 @@ def export(
     options = checked_options({field.name: given[field.name] for field in fields(Options)}, others)
     files.path_of(f)
     borrowed, call = borrow(model, args, kwargs)
+    borrowed.checkpoint = None if weights is None else Weights(model, weights)
     with exclusively(), borrowed:
         pipeline = Pipeline(borrowed, call, options)
         result = Export(*save(pipeline, f, options.opset_version, external_data=external_data, verify=verify))

@@ -1,19 +1,29 @@
-"""Put finished files in place, so that a failed export leaves what was there."""
+"""Put finished files in place, so that a failed or killed export leaves a model that opens."""
 
 from __future__ import annotations
 
 import contextlib
 import io
+import mmap
 import os
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
 from torchferry.errors import ExportError
+from torchferry.targets.onnx import wire
 
 Destination: TypeAlias = str | os.PathLike[str] | IO[bytes] | None
+# Writes the drafted model again to a path, with another location for its data file.
+Redirect: TypeAlias = Callable[[Path, str], None]
+
+_PREFIX = ".torchferry-draft-"
+_OWNER = "destination"  # A file in each staging folder, with the name of the model that it is for.
+_LONGEST_WAIT = 5  # Seconds. Another program may hold a lock on the user's folder for good.
 
 
 def path_of(destination: Any) -> Path | None:
@@ -32,22 +42,122 @@ def path_of(destination: Any) -> Path | None:
     return None
 
 
+def data_file(model: Path) -> Path:
+    return model.with_name(f"{model.name}.data")
+
+
 @contextlib.contextmanager
-def staged(destination: Destination) -> Iterator[Path]:
+def scratch(beside: Path | None = None) -> Iterator[Path]:
+    """Yield an empty folder, and remove it afterwards. One that a kill leaves behind, a later export removes."""
+    parent = beside.parent if beside else Path(tempfile.gettempdir())
+    with contextlib.ExitStack() as held:
+        with _locked(parent, _LONGEST_WAIT) as alone:
+            if alone:
+                _sweep(parent)
+            folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+            held.enter_context(_locked(folder))
+            held.callback(_discard, folder)
+        (folder / _OWNER).write_bytes(os.fsencode(beside.name if beside else ""))
+        (folder / "draft").mkdir()
+        yield folder / "draft"
+
+
+@contextlib.contextmanager
+def staged(destination: Destination, redirect: Redirect | None = None) -> Iterator[Path]:
     """Yield a path in a new folder. If no error comes, what was written there goes to the destination."""
     path = path_of(destination)
     try:
-        with tempfile.TemporaryDirectory(prefix=".torchferry-", dir=path and path.parent) as folder:
-            draft = Path(folder, path.name if path else "model.onnx")
+        with scratch(path) as folder:
+            draft = folder / (path.name if path else "model.onnx")
             yield draft
             if path:
-                for file in sorted(Path(folder).iterdir(), key=draft.__eq__):  # The model goes last.
-                    target = path.with_name(file.name)
-                    if target.exists():
-                        shutil.copymode(target, file)
-                    file.replace(target)
+                _commit(draft, path, redirect)
             elif destination is not None:
                 with draft.open("rb") as source:
                     shutil.copyfileobj(source, destination)  # type: ignore[arg-type]
     except OSError as error:
-        raise ExportError(f"Cannot write {str(path or 'the model')!r}: {error.strerror or error}.") from error
+        what = repr(str(path)) if path else f"the model, by way of {tempfile.gettempdir()!r}"
+        raise ExportError(f"Cannot write {what}: {error.strerror or error}.") from error
+
+
+def _commit(draft: Path, path: Path, redirect: Redirect | None) -> None:
+    """After each of these renames the model at `path` opens, and reads its own weights."""
+    moves = [(file, path.with_name(file.name)) for file in sorted(draft.parent.iterdir(), key=draft.__eq__)]
+    for _, target in moves:
+        if target.is_dir():
+            raise ExportError(f"Cannot write {str(target)!r}: it is a folder.")
+    paired = data_file(draft).exists()
+    if redirect and paired and _refers(path, data_file(path).name):
+        # Two files cannot be renamed at once, so a model that reads a copy of the new data stands in meanwhile.
+        # A hard link would be cheaper, but onnx and ONNX Runtime refuse to open one.
+        folder = draft.parent.parent
+        shutil.copyfile(data_file(draft), folder / "interim.data")
+        shutil.copymode(path.parent, folder)
+        redirect(folder / "interim", f"{folder.name}/interim.data")
+        moves.insert(0, (folder / "interim", path))
+    for file, target in moves:
+        if target.exists():
+            shutil.copymode(target, file)
+    with _locked(path.parent, _LONGEST_WAIT) as alone:
+        stale = redirect and not paired and _refers(path, data_file(path).name, only_ours=True)
+        for file, target in moves:
+            file.replace(target)
+        if stale:
+            with contextlib.suppress(OSError):
+                data_file(path).unlink()
+        if alone:
+            _sweep(path.parent)
+
+
+def _refers(model: Path, name: str, *, only_ours: bool = False) -> bool:
+    """Whether the model may keep weights in this file or folder beside it. With `only_ours`, whether it surely does."""
+    if not (model.is_file() and model.stat().st_size and (model.parent / name).exists()):
+        return False
+    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as contents:
+        if only_ours:
+            return wire.PRODUCER in contents[:32] and contents.find(wire.location_entry(name)) >= 0
+        return contents.find(os.fsencode(name)) >= 0
+
+
+def _sweep(parent: Path) -> None:
+    """Remove the staging folders of exports that were killed. A living export holds a lock on its own."""
+    for folder in parent.glob(f"{_PREFIX}{'?' * 8}"):
+        with _locked(folder) as abandoned, contextlib.suppress(OSError):
+            if abandoned and not folder.is_symlink() and folder.stat().st_uid == os.getuid():
+                _discard(folder)
+
+
+def _discard(folder: Path) -> None:
+    """Remove a staging folder, unless its model still reads from it. Without our mark, only an empty one goes."""
+    with contextlib.suppress(OSError):
+        if (owner := folder / _OWNER).exists():
+            model = folder.parent / os.fsdecode(owner.read_bytes())
+            if (folder / "interim.data").exists() and _refers(model, folder.name):
+                return
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(folder / "draft")
+            for name in ("interim", "interim.data", _OWNER):
+                (folder / name).unlink(missing_ok=True)
+        folder.rmdir()
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, patience: float = 0) -> Iterator[bool]:
+    """Yield whether we got the folder's lock, which ends with the process. Windows and some shares have none."""
+    with contextlib.ExitStack() as held:
+        got = False
+        if sys.platform != "win32":
+            import fcntl
+
+            deadline = time.monotonic() + patience
+            with contextlib.suppress(OSError):
+                held.callback(os.close, handle := os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+                while not got:
+                    try:
+                        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        got = True
+                    except BlockingIOError:
+                        if time.monotonic() >= deadline:
+                            break
+                        time.sleep(0.005)
+        yield got

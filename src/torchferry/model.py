@@ -12,6 +12,7 @@ import torch
 from torch import nn
 
 from torchferry.torch_private import inner_tensors, keeping_write_count, without_modes
+from torchferry.weights import Weights
 
 _LARGEST_COPIED_BUFFER = 2**18  # Elements. Larger ones are copied only once they are seen written.
 UNREAD = object()  # What a model's graph leaves in a variable on a path that may copy it, but never uses it.
@@ -25,11 +26,14 @@ class Model:
         self.paths: dict[nn.Module, str] = {}
         self.weight_names: dict[int, str] = {}
         self.written: dict[int, torch.Tensor] = {}  # Tensors that a run is known to change.
+        self.checkpoint: Weights | None = None  # What the model has in place of its own weights.
         self._modes = contextlib.ExitStack()
         self._undo = contextlib.ExitStack()
 
     def __enter__(self) -> Model:
         self.paths = {}
+        if self.checkpoint:
+            self._modes.enter_context(self.checkpoint.lent())
         owner = getattr(self.function, "__self__", self.function)
         if isinstance(owner, nn.Module):
             self._adopt(owner, "")
@@ -107,7 +111,7 @@ class Model:
                 leaving(self.paths[module], output)
 
         with self._undo as undo, torch.no_grad():
-            undo.enter_context(torch.random.fork_rng(devices=[]))
+            _steady_devices(undo)
             # The fused path of nn.MultiheadAttention is one opaque operator.
             undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
             torch.backends.mha.set_fastpath_enabled(False)
@@ -120,6 +124,18 @@ class Model:
             undo.enter_context(nn.modules.module.register_module_forward_pre_hook(before))
             undo.enter_context(nn.modules.module.register_module_forward_hook(after, always_call=True))
             yield
+
+
+def _steady_devices(undo: contextlib.ExitStack) -> None:
+    """Keep the random generators' states, and compute float32 in full: a GPU's convolutions round to TF32."""
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    undo.enter_context(torch.random.fork_rng(devices=gpus, device_type="cuda"))
+    backends: Any = torch.backends
+    on_gpu = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn] if gpus else []
+    for backend in (backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn, *on_gpu):
+        if backend.fp32_precision in ("tf32", "bf16"):
+            undo.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+            backend.fp32_precision = "ieee"
 
 
 def _as_written(path: str) -> str:

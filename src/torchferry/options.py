@@ -83,7 +83,7 @@ def _other_problems(others: Mapping[str, Any]) -> Iterator[Blocker]:
             if getattr(value, "name", None) not in ("EVAL", "ONNX") and (value or hasattr(value, "name")):
                 yield Blocker(f"{name}={value!r} is not supported.", _REFUSED[name])
         elif name not in _HARMLESS:
-            known = [*(field.name for field in fields(Options)), "kwargs", *_HARMLESS, *_REFUSED]
+            known = [*(field.name for field in fields(Options)), "kwargs", "weights", *_HARMLESS, *_REFUSED]
             yield Blocker(f"export() has no option {name!r}.", suggestion(name, known))
 
 

@@ -158,6 +158,7 @@ class Pipeline:
             f"When {s.name!r} is 0 the model's result has another form, and running raises an error."
             for s in self.nonempty
         ]
+        found.notes += [self.model.checkpoint.note] if self.model.checkpoint else []
         return found
 
 

@@ -84,4 +84,5 @@ class Export:
         return to_text(self._model.program)
 
     def __repr__(self) -> str:
-        return f"<Export of {self.input_names} to {self.output_names} at opset {self.opset_version}>"
+        state = "verified" if self.verification else "not verified"
+        return f"<Export of {self.input_names} to {self.output_names} at opset {self.opset_version}, {state}>"

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from torchferry import files
 from torchferry.errors import ExportError
-from torchferry.graph import Graph
+from torchferry.graph import Graph, Value
 from torchferry.ops.values import tensor_of
 from torchferry.optimize.folding import byte_size
 from torchferry.pipeline import Pipeline
@@ -30,12 +29,18 @@ class OnnxModel:
         lowered, folded = lower(
             graph or pipeline.graph, opset, optimize=options.optimize, fold_weights=options.do_constant_folding
         )
+        self._lowered, self._folded, self._interface = lowered, folded, interface
         self.program = Program(lowered, folded, opset, interface)
+        self.large = byte_size(self.program.initializers.values()) > LARGE_FILE
         self.draft: Path | None = None
+        self._places: dict[Value, tuple[str, int]] = {}  # The file and offset of each weight, as last written.
 
     def layout(self, data_name: str = "") -> writer.Layout:
         self.pipeline.check_weights()
-        return writer.Layout(self.program, source_lines=self.pipeline.options.source_lines, data_name=data_name)
+        lines = self.pipeline.options.source_lines
+        return writer.Layout(
+            self.program, source_lines=lines, data_name=data_name, aligned=self.large and not data_name
+        )
 
     def write(self, path: Path, *, external_data: bool | None, why_inline: str = "") -> None:
         layout = self.layout()
@@ -44,21 +49,55 @@ class OnnxModel:
             reason = "is over 2 GB, so it needs" if too_large else "is asked to have"
             raise ExportError(f"The model {reason} a data file beside it, but {why_inline}.")
         if too_large or external_data:
-            layout = self.layout(f"{path.name}.data")
-        for target, parts in ((path, layout.model), (path.with_name(f"{path.name}.data"), layout.data)):
-            if parts:
-                with target.open("wb") as file:
-                    writer.write(parts, file)
+            layout = self.layout(files.data_file(path).name)
+        _write(layout, path)
+        holder, parts = (files.data_file(path), layout.data) if layout.data else (path, layout.model)
+        self._places = {value: (holder.name, offset) for value, offset in writer.offsets(parts).items()}
+
+    def redirect(self, path: Path, data_name: str) -> None:
+        with path.open("wb") as file:
+            writer.write(self.layout(data_name).model, file)
 
     def runner(self, graph: Graph | None = None) -> Runner:
         if graph:
             return OnnxModel(self.pipeline, self.program.opset, graph).runner()
         if self.draft:
-            return self._loaded(self.draft)
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            path = Path(folder, "model.onnx")
-            self.write(path, external_data=byte_size(self.program.initializers.values()) > LARGE_FILE)
+            return self._mapped(self.draft)
+        try:
+            with files.scratch() as folder:
+                self.write(folder / "model.onnx", external_data=self.large)
+                return self._mapped(folder / "model.onnx")
+        except OSError as error:
+            raise ExportError(
+                f"Cannot write the model to the temporary folder, to run it: {error}. Set TMPDIR to another folder."
+            ) from error
+
+    def _mapped(self, path: Path) -> Runner:
+        """Load a written model with no copy of its weights in memory.
+
+        ONNX Runtime maps only external data, and copies a tied weight to transpose it. So it gets a twin of a
+        large model, whose external data is the written file itself, and which holds such transposes ready made.
+        """
+        transposes = {
+            node
+            for node in self._lowered.walk()
+            if node.op == "Transpose" and node not in self._folded and node.inputs[0] in self._places
+            if node.outputs[0].static and node.outputs[0].byte_size > LARGE_FILE
+        }
+        if not transposes and (not self.large or files.data_file(path).exists()):
             return self._loaded(path)
+        program = self.program
+        if transposes:
+            program = Program(self._lowered, self._folded | transposes, program.opset, self._interface)
+        twin = path.with_name("twin" if path.name != "twin" else "other twin")
+        data_name = files.data_file(twin).name
+        try:
+            _write(writer.Layout(program, source_lines=False, data_name=data_name, elsewhere=self._places), twin)
+            return self._loaded(twin)
+        finally:
+            twin.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                files.data_file(twin).unlink()
 
     def _loaded(self, path: Path) -> Runner:
         try:
@@ -71,13 +110,21 @@ class OnnxModel:
         return lambda inputs: session.run(dict(zip(self.pipeline.input_names, inputs, strict=True)) | weights)
 
 
+def _write(layout: writer.Layout, path: Path) -> None:
+    for target, parts in ((path, layout.model), (files.data_file(path), layout.data)):
+        if parts:
+            with target.open("wb") as file:
+                writer.write(parts, file)
+
+
 def save(
     pipeline: Pipeline, destination: files.Destination, opset: int, *, external_data: bool | None, verify: bool
 ) -> tuple[OnnxModel, Verification | None]:
     @contextlib.contextmanager
     def drafted() -> Iterator[OnnxModel]:
         model = OnnxModel(pipeline, opset)
-        with files.staged(destination) if destination is not None else contextlib.nullcontext() as model.draft:
+        staging = contextlib.nullcontext() if destination is None else files.staged(destination, model.redirect)
+        with staging as model.draft:
             if model.draft:
                 not_a_path = "" if files.path_of(destination) else "f is not a path"
                 why_inline = "external_data=False" if external_data is False else not_a_path
@@ -85,4 +132,7 @@ def save(
             yield model
         model.draft = None
 
-    return pipeline.deliver(drafted, verify=verify)
+    model, found = pipeline.deliver(drafted, verify=verify)
+    if found and model.large:
+        found.notes.append("The file is large, so ONNX Runtime ran it with its own graph optimisations off.")
+    return model, found

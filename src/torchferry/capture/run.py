@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import pickle
 import random
+import re
 import sys
 import traceback
 from dataclasses import dataclass
@@ -29,7 +30,7 @@ from torchferry.graph import DType, Graph, Value
 from torchferry.graph.dims import Dim
 from torchferry.inputs import Axes, Call
 from torchferry.model import Model
-from torchferry.ops.values import Complex, Held, dtype_of
+from torchferry.ops.values import META_REMEDY, Complex, Held, dtype_of
 
 _MOST_RUNS = 64
 
@@ -182,4 +183,6 @@ def _failure(error: Exception) -> Blocker:
     cause = f"The model raised {type(error).__name__}: {str(error).strip().rstrip('.')}."
     if "Sym" in cause or "symbolic" in cause:
         return Blocker(cause, "A dynamic size cannot be used in this way. Make that axis static.", origin)
+    if re.search(r"\bmeta\b", cause):
+        return Blocker(cause, META_REMEDY, origin)
     return Blocker(cause, "Check that the model runs on the example inputs.", origin)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 
 from torchferry.errors import Unsupported
@@ -14,6 +15,7 @@ from torchferry.graph.builder import SMALL
 from torchferry.graph.ir import Array, Weight
 from torchferry.graph.kernels import evaluate
 
+META_REMEDY = "Build the model under torchferry.parameters_on_meta(), and pass its checkpoint as weights=."
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in DType}
 _DTYPES |= {torch.complex32: DType.float16, torch.complex64: DType.float32, torch.complex128: DType.float64}
 _DTYPES |= dict.fromkeys([torch.quint8, torch.qint8, torch.qint32], DType.float32)  # Held as what they stand for.
@@ -92,16 +94,17 @@ def array_of(tensor: torch.Tensor) -> Array:
 
 
 def tensor_of(value: Value) -> torch.Tensor:
-    """A copy of a constant or a weight."""
-    data = torch.from_numpy(evaluate(value).copy().reshape(-1).view("uint8"))
+    """A constant or a weight, in place if it is contiguous. Do not write to it."""
+    data = torch.from_numpy(np.require(evaluate(value), requirements=["C", "W"]).reshape(-1).view("uint8"))
     return data.view(getattr(torch, value.dtype.name)).reshape(value.shape)  # type: ignore[arg-type]
 
 
 def stored(g: Builder, tensor: torch.Tensor, name: str = "", *, overridable: bool = False) -> Held:
     """A tensor whose contents go into the file. If it is named or large, it is read only then."""
-    if tensor.layout is not torch.strided or tensor.is_meta:
-        kind = "on the meta device" if tensor.is_meta else f"of layout {tensor.layout}"
-        raise Unsupported(f"{name or 'A tensor'} is {kind}.", "Use a dense tensor that holds its values.")
+    if tensor.is_meta:
+        raise Unsupported(f"{name or 'A tensor'} is on the meta device.", META_REMEDY)
+    if tensor.layout is not torch.strided:
+        raise Unsupported(f"{name or 'A tensor'} is of layout {tensor.layout}.", "Use a dense tensor.")
     if tensor.is_complex():
         tensor = tensor.detach().resolve_conj()
         pair = {"real": tensor.real, "imag": tensor.imag}.items()

@@ -42,7 +42,7 @@ class OtherRounding(torch_private.DispatchMode):
         if self.generator and isinstance(first, torch.Tensor) and first.dtype in _UNITS_OF_ROUNDING:
             given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
             if given and not any(torch_private.shares_memory(first, x) for x in given) and not _only_moves(func):
-                noise = torch.randn(first.shape, generator=self.generator).to(first.device)
+                noise = torch.randn(first.shape, generator=self.generator, device="cpu").to(first.device)
                 noise *= _UNITS_OF_ROUNDING[first.dtype] * torch.finfo(first.dtype).eps
                 # Whole numbers are masks, counts and indices, which every runtime gets exactly.
                 first.copy_(torch.where(first == first.round(), first, first + first * noise))

@@ -35,7 +35,7 @@ def without_repeats(inputs: Sequence[torch.Tensor], examples: Sequence[torch.Ten
     ]
     generator = torch.Generator().manual_seed(0)
     shaken = (
-        x * (1 + torch.randn(x.shape, generator=generator) / 4).to(x) if grew else x
+        x * (1 + torch.randn(x.shape, generator=generator, device="cpu") / 4).to(x) if grew else x
         for x, grew in zip(inputs, grown, strict=True)
     )
     return list(shaken) if any(grown) else None

@@ -106,19 +106,26 @@ def _tensor_start(name: str, value: Value) -> bytes:
     return sizes + integer(2, value.dtype) + text(8, name)
 
 
-def inline_initializer(name: str, value: Value, length: int) -> bytes:
-    """A graph's initializer, up to the `length` bytes of data that must follow."""
-    start = _tensor_start(name, value) + header(9, length)
+def inline_initializer(name: str, value: Value, length: int, padding: int = 0) -> bytes:
+    """A graph's initializer, up to the `length` bytes of data that must follow. Padding goes in its doc string."""
+    start = _tensor_start(name, value) + (text(12, " " * padding) if padding else b"") + header(9, length)
     return header(5, len(start) + length) + start
 
 
+def location_entry(location: str) -> bytes:
+    return _entries(13, {"location": location})
+
+
 def external_initializer(name: str, value: Value, location: str, offset: int, length: int) -> bytes:
-    where = _entries(13, {"location": location, "offset": offset, "length": length})
+    where = location_entry(location) + _entries(13, {"offset": offset, "length": length})
     return nested(5, _tensor_start(name, value) + where + integer(14, 1))
 
 
+PRODUCER = text(2, "torchferry")
+
+
 def model_start(ir_version: int, version: str, graph_length: int) -> bytes:
-    return integer(1, ir_version) + text(2, "torchferry") + text(3, version) + header(7, graph_length)
+    return integer(1, ir_version) + PRODUCER + text(3, version) + header(7, graph_length)
 
 
 def model_end(opset: int) -> bytes:
