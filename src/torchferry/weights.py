@@ -106,8 +106,10 @@ def _matched(module: nn.Module, stored: dict[str, torch.Tensor], label: str) -> 
             unfit.append(f"{name} differs from {first}, but the model ties them")
     saved = set(map(id, state.values()))
     empty = [name for name, x in registered.items() if x.is_meta and id(x) not in held and id(x) not in saved]
+    # Older checkpoints lack this counter, which only training reads.
+    missing = [name for name, x in state.items() if id(x) not in held and not name.endswith("num_batches_tracked")]
     problems = [
-        (f"Missing from {label}", [name for name, x in state.items() if id(x) not in held], ""),
+        (f"Missing from {label}", missing, ""),
         (f"In {label}, but not in the model", [name for name in stored if name not in named], ""),
         (f"Not as the model has them, in {label}", unfit, ""),
         (

@@ -42,6 +42,7 @@ class Leaf:
     dtype: torch.dtype
     shape: tuple[Dim | None, ...]  # None where the runs differ.
     kind: type | None = None  # For a number, its Python type.
+    device: torch.device | None = None
     joined: Any = None
 
     @property
@@ -118,7 +119,9 @@ class Join:
             if any(isinstance(value, Traced) and value.requires_grad for value in given):
                 raise Unjoinable("a tensor whose gradient is taken later")
             if len({(value.dtype, value.ndim) for value in given}) == 1:
-                return self._leaf(thunks, first.dtype, self._common_shape([value.shape for value in given]))
+                return self._leaf(
+                    thunks, first.dtype, self._common_shape([value.shape for value in given]), device=first.device
+                )
         elif all(kinds := list(map(_kind, given))):
             if len(set(kinds)) == 1 and not any(map(is_symbolic, given)) and len(set(map(repr, given))) == 1:
                 return lambda: first
@@ -148,9 +151,14 @@ class Join:
         return tuple(self.g.visible(column.pop()) if len(column) == 1 else None for column in columns)
 
     def _leaf(
-        self, of: list[Build], dtype: torch.dtype, shape: tuple[Dim | None, ...], kind: type | None = None
+        self,
+        of: list[Build],
+        dtype: torch.dtype,
+        shape: tuple[Dim | None, ...],
+        kind: type | None = None,
+        device: Any = None,
     ) -> Build:
-        self.leaves.append(leaf := Leaf(of, dtype, shape, kind))
+        self.leaves.append(leaf := Leaf(of, dtype, shape, kind, device))
         return lambda: leaf.joined
 
     def _dynamic_list(self, values: list[Any], given: list[Any]) -> Build:
@@ -172,16 +180,18 @@ class Join:
         if len(uneven) > 1:
             raise Unjoinable("a list of changing length whose tensors differ along several axes")
         axis = min(uneven, default=None)
+        device = next((x.device for x in (*tensors, *(x.data for x in dynamic))), None)
 
         def part(value: Any, name: str) -> Any:
             if value is UNSET:
                 return UNSET
             sizes = [0 if size is None or n == axis else symbolic_size(self.g, size) for n, size in enumerate(shape)]
-            like = DynamicList(torch.zeros(0, *sizes, dtype=dtype), numbers=numbers).ragged(axis)
+            like = DynamicList(torch.zeros(0, *sizes, dtype=dtype, device=device), numbers=numbers).ragged(axis)
             return getattr(DynamicList.of(value, like), name)
 
         def leaf(name: str, dtype: torch.dtype, shape: tuple[Dim | None, ...]) -> Build:
-            return self._leaf([lambda value=value: part(value, name) for value in values], dtype, shape)  # type: ignore[misc]
+            thunks: list[Build] = [lambda value=value: part(value, name) for value in values]  # type: ignore[misc]
+            return self._leaf(thunks, dtype, shape, device=device if name == "data" else None)
 
         if axis is None:
             data = leaf("data", dtype, (None, *shape))
@@ -195,7 +205,7 @@ class Join:
         value = leaf.of[run]()
         if value is UNSET:  # The model cannot read it after this run, so anything will do.
             sizes = [0 if size is None else symbolic_size(self.g, size) for size in leaf.shape]
-            value = leaf.kind() if leaf.kind else torch.zeros(sizes, dtype=leaf.dtype)
+            value = leaf.kind() if leaf.kind else torch.zeros(sizes, dtype=leaf.dtype, device=leaf.device)
         if leaf.kind:
             symbolic = isinstance(value, SYMBOLIC)
             example = leaf.kind(value.node.hint if symbolic else value)
