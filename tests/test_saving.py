@@ -79,6 +79,14 @@ def test_a_large_file_is_verified_in_place(tmp_path, loaded, name):
     assert_same(result(*IDS), eager(model, IDS))
 
 
+def test_a_widened_weight_is_mapped_too(tmp_path, loaded):
+    model = Tied()
+    model.table.weight = model.head.weight = nn.Parameter(torch.randn(999, 33))
+    torchferry.export(model.bfloat16(), IDS, tmp_path / "m.onnx")
+    stored = {(tuple(x.dims), x.data_type) for x in loaded[0].graph.initializer if x.external_data}
+    assert ((33, 999), onnx.TensorProto.FLOAT) in stored
+
+
 @pytest.mark.parametrize("external_data", [False, True])
 def test_verification_reads_the_bytes_that_were_written(tmp_path, loaded, monkeypatch, external_data):
     def wrong(value):

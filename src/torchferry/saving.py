@@ -8,7 +8,7 @@ from pathlib import Path
 
 from torchferry import files
 from torchferry.errors import ExportError
-from torchferry.graph import Graph, Value
+from torchferry.graph import Graph, Node, Value
 from torchferry.ops.values import tensor_of
 from torchferry.optimize.folding import byte_size
 from torchferry.pipeline import Pipeline
@@ -75,20 +75,21 @@ class OnnxModel:
     def _mapped(self, path: Path) -> Runner:
         """Load a written model with no copy of its weights in memory.
 
-        ONNX Runtime maps only external data, and copies a tied weight to transpose it. So it gets a twin of a
-        large model, whose external data is the written file itself, and which holds such transposes ready made.
+        ONNX Runtime maps only external data, and copies a weight to transpose or widen it. So it gets a twin of a
+        large model, whose external data is the written file itself, and which holds the largest copies ready made.
         """
-        transposes = {
-            node
-            for node in self._lowered.walk()
-            if node.op == "Transpose" and node not in self._folded and node.inputs[0] in self._places
-            if node.outputs[0].static and node.outputs[0].byte_size > LARGE_FILE
-        }
-        if not transposes and (not self.large or files.data_file(path).exists()):
+        smallest = {"Transpose": LARGE_FILE, "Cast": 4 * LARGE_FILE}  # A bfloat16 model casts every weight.
+        copies: set[Node] = set()
+        for node in self._lowered.walk() if self.large else ():
+            if node.op in smallest and node not in self._folded and node.outputs[0].static:
+                source = node.needs()[0]
+                if (source in self._places or source.node in copies) and node.outputs[0].byte_size > smallest[node.op]:
+                    copies.add(node)
+        if not copies and (not self.large or files.data_file(path).exists()):
             return self._loaded(path)
         program = self.program
-        if transposes:
-            program = Program(self._lowered, self._folded | transposes, program.opset, self._interface)
+        if copies:
+            program = Program(self._lowered, self._folded | copies, program.opset, self._interface)
         twin = path.with_name("twin" if path.name != "twin" else "other twin")
         data_name = files.data_file(twin).name
         try:

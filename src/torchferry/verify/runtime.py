@@ -29,6 +29,9 @@ class Session:
         if sum(file.stat().st_size for file in path.parent.iterdir()) > LARGE_FILE:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
+            # The default order widens every 16-bit weight first, and so holds them all at once.
+            options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
+            options.enable_mem_pattern = options.enable_mem_reuse = False
         self._wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
         self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
