@@ -383,6 +383,8 @@ class Recorder(torch_private.DispatchMode):
         root = slot.root
         self._remember(root)
         for twin, site in root.twins:
+            if not parts(twin.held)[0].node.scope.open:  # From a trial run of a loop's body.
+                continue
             self._remember(twin)
             twin.held = self._missing(Entangled(site), [], twin.real, twin.held.shape)
         if root.external and any(s is not root and _views(s.real, root.real) for s in self.externals.values()):

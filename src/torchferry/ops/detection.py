@@ -38,11 +38,14 @@ def _float32_below(number: float) -> float:
 
 @translates("torchvision::roi_align")
 def roi_align(
-    g: Builder, x: Value, rois: Value, scale: float, height: int, width: int, samples: int, aligned: bool
+    g: Builder, x: Value, rois: Value, scale: float | Value, height: int, width: int, samples: int, aligned: bool
 ) -> Value:
+    boxes = rois.slice(1, 1)
+    if isinstance(scale, Value):
+        boxes, scale = boxes * scale.to(boxes.dtype), 1.0
     return g.RoiAlign(
         x,
-        rois.slice(1, 1),
+        boxes,
         rois.select(1, 0).to(DType.int64),
         coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
         output_height=height,
