@@ -13,8 +13,14 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 OPSETS = (9, 10, 11, 13, 17, 20, 23, 28)
 DTYPES = (torch.float16, torch.bfloat16, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool, torch.cfloat)
-# Operators outside aten exist only once these are imported.
-REGISTERING = ("torchvision", "torch.nn.modules.linear_cross_entropy", "torch.ao.quantization.fx._decomposed")
+# The operators of these namespaces exist only once a module is imported.
+REGISTERED_BY = {
+    "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
+    "torch_nn": "torch.nn.modules.linear_cross_entropy",
+    "torchao": "torchao.quantization.quant_primitives",
+    "torchvision": "torchvision",
+}
+NAMES = [name if "::" in name else f"aten::{name}" for name in (*TRANSLATIONS, *COMPLEX_TRANSLATIONS)]
 LOWEST_OPSETS = {name: int(opset) for name, opset in re.findall(r"^\| `(.+)` \| (\d+) \|$", TABLE.read_text(), re.M)}
 
 
@@ -39,15 +45,14 @@ def test_the_table_lists_operators_that_exist():
     assert LOWEST_OPSETS.keys() <= OPERATORS.keys()
 
 
-def test_translated_names_exist():
+@pytest.mark.parametrize("namespace", sorted({name.partition("::")[0] for name in NAMES}))
+def test_translated_names_exist(namespace):
     """A misspelt name would fall back to a decomposition unnoticed."""
-    for module in REGISTERING:
-        pytest.importorskip(module)
+    pytest.importorskip(REGISTERED_BY.get(namespace, "torch"))
 
     def exists(name):
-        namespace, _, rest = name.rpartition("::")
-        packet, _, overload = rest.partition(".")
-        found = getattr(getattr(torch.ops, namespace or "aten"), packet, None)
+        packet, _, overload = name.partition("::")[2].partition(".")
+        found = getattr(getattr(torch.ops, namespace), packet, None)
         return hasattr(found, "overloads") and (not overload or overload in found.overloads())
 
-    assert " ".join(name for name in (*TRANSLATIONS, *COMPLEX_TRANSLATIONS) if not exists(name)) == ""
+    assert [name for name in NAMES if name.startswith(f"{namespace}::") and not exists(name)] == []
