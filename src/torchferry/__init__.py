@@ -9,15 +9,33 @@ from torchferry.errors import Blocker, ExportError
 from torchferry.version import __version__
 
 if TYPE_CHECKING:
+    from torchferry.compiling import Compiled, to_tvm
     from torchferry.exporting import export
     from torchferry.result import Export
     from torchferry.verify import Verification
     from torchferry.weights import parameters_on_meta
 
-__all__ = ["Blocker", "Export", "ExportError", "Verification", "__version__", "export", "parameters_on_meta"]
+__all__ = [
+    "Blocker",
+    "Compiled",
+    "Export",
+    "ExportError",
+    "Verification",
+    "__version__",
+    "export",
+    "parameters_on_meta",
+    "to_tvm",
+]
 
 # These import torch, which the graph and its targets do without.
-_HOMES = {"export": "exporting", "Export": "result", "Verification": "verify", "parameters_on_meta": "weights"}
+_HOMES = {
+    "to_tvm": "compiling",
+    "Compiled": "compiling",
+    "export": "exporting",
+    "Export": "result",
+    "Verification": "verify",
+    "parameters_on_meta": "weights",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -66,7 +66,8 @@ def recurrent_as_loop(
     **_: Any,
 ) -> list[Value] | None:
     op = g.node.op
-    if x.dtype is not DType.float64 and not projection:  # ONNX Runtime lists float64 kernels, which only raise.
+    # ONNX Runtime lists float64 kernels, which only raise.
+    if x.dtype is not DType.float64 and not projection and g.runs(op, DType.float32):
         return None
     steps, batch, _features = x.shape
     starts = [(h, r.shape[2]), (c, hidden_size)][: 1 + ("LSTM" in op)]
