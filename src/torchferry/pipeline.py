@@ -10,7 +10,7 @@ from typing import Any, Protocol, TypeVar
 
 import torch
 
-from torchferry import torch_private
+from torchferry import torch_private, trees
 from torchferry.capture import capture
 from torchferry.capture.conditions import Condition
 from torchferry.errors import Blocker, ExportError
@@ -190,4 +190,4 @@ def _failing_when_empty(graph: Graph, symbols: Sequence[Symbol]) -> Graph:
 
 def _names(paths: Sequence[tuple[Any, ...]], stem: str) -> list[str]:
     """A name for each tensor from where it stands, such as `batch_mask`, `logits` or `output_1`."""
-    return ["_".join(map(str, path if path and isinstance(path[0], str) else (stem, *path))) or stem for path in paths]
+    return [trees.name_of(path, stem) for path in paths]

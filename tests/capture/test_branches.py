@@ -1,3 +1,4 @@
+import copy
 import dataclasses
 import functools
 import math
@@ -6,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import all_operators, check, exported, operators
+from harness import all_operators, assert_same, check, eager, exported, operators, run
 from torch import nn
 
 import torchferry
@@ -359,3 +360,35 @@ def test_gradients_and_custom_functions():
 
     check(Doubled.apply, *ROWS)
     check(forces, *ROWS)
+
+
+class Settling(nn.Module):
+    """Sets its own attributes and dtype in forward, as several library models do."""
+
+    def __init__(self):
+        super().__init__()
+        self.window, self.layer = 6, nn.Linear(3, 3)
+
+    def forward(self, x):
+        if x.shape[0] <= self.window:
+            self.window = torch.tensor(x.shape).min()
+        self.layer = self.layer.to(x.dtype)
+        self.layer.bias.data = self.layer.bias * 2
+        return self.layer(x)[: self.window]
+
+
+def test_a_model_that_sets_its_own_attributes():
+    model = Settling()
+    bias = model.layer.bias.clone()
+    proto = exported(model, (ROWS[0],), dynamic_shapes=[{0: "n"}])
+    assert model.window == 6
+    assert torch.equal(model.layer.bias, bias)
+    for x in ROWS:
+        assert_same(run(proto, (x,)), eager(copy.deepcopy(model), (x,)))
+
+
+def test_a_far_size_that_has_its_own_branch():
+    def model(x):
+        return x.reshape(-1, 3)[:1400].reshape(14, 100, 3).sum(1) if len(x) // 100 == 14 else x
+
+    check(model, R(4, 3), R(1450, 3), R(1500, 3))

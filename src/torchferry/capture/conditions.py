@@ -46,6 +46,7 @@ class Example:
 
     sizes: dict[Symbol, int]
     speculative: bool = False
+    lowest: int = 0  # What a new symbol's value is raised to if it would be zero.
     stand_ins: dict[Any, torch.Tensor] = field(default_factory=dict)
     cache: dict[Expr, int | None] = field(default_factory=dict)
 
@@ -99,7 +100,7 @@ class CaptureBuilder(Builder):
         """Learn the example's value of each symbol that first appears in this shape."""
         for size, actual in zip(value.shape, real, strict=False):
             if isinstance(size, Expr) and isinstance(size.atom, Symbol):
-                self.example.sizes.setdefault(size.atom, actual)
+                self.example.sizes.setdefault(size.atom, actual or self.example.lowest)
 
     def here(self) -> Origin:
         frame = sites.user_frame(self.top)

@@ -322,7 +322,7 @@ class Real(Number):
 def read_size(g: CaptureBuilder, value: Value, example: int, low: float = -math.inf) -> Dim:
     size = g.as_size(value, low)
     if isinstance(size, dims.Expr) and isinstance(size.atom, dims.Symbol):
-        g.example.sizes.setdefault(size.atom, int(example))
+        g.example.sizes.setdefault(size.atom, int(example) or g.example.lowest)
     return size
 
 

@@ -234,7 +234,7 @@ class Recorder(torch_private.DispatchMode):
                 wrapped.append(Traced.of(self, Slot(x, real)))
                 continue
             parent = self.slot_of(base)
-            if real is parent.real and x is parent.held and isinstance(base, Traced) and not self.g.autograd:
+            if real is parent.real and x is parent.held and not self.g.autograd:
                 wrapped.append(base)
                 continue
             replay = self._replay(translate, operands, parent.held, place)

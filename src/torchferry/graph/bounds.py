@@ -29,7 +29,7 @@ def _atom_interval(atom: Atom) -> Interval:
     if isinstance(atom, Symbol):
         return atom.low, atom.high
     assert isinstance(atom, Call)
-    if atom.function in ("nonnegative", "zero"):
+    if atom.is_condition:
         return 0, 1
     lows, highs = zip(*map(interval, atom.args), strict=True)
     if atom.function == "floordiv":
@@ -71,7 +71,7 @@ def _by_cases(dim: Expr, depth: int) -> bool:
     def holds_at(value: Dim) -> bool:
         return nonnegative(dim.map(lambda a: value if a is atom else a.expr), depth)
 
-    if atom.function in ("nonnegative", "zero"):
+    if atom.is_condition:
         return holds_at(0) and holds_at(1)
     linear = isinstance(factor, int) or atom not in factor.atoms()
     rising = linear and nonnegative(factor, depth)

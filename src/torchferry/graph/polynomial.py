@@ -14,6 +14,7 @@ class Atom:
     """A factor that polynomials treat as opaque. Equal atoms are the same object."""
 
     symbols: frozenset[Symbol]
+    is_condition = False  # Then it is 0 or 1, and so its own square.
 
     def __init__(self) -> None:
         self.serial = next(_serials)
@@ -27,6 +28,7 @@ class Symbol(Atom):
         self.symbols = frozenset([self])
         super().__init__()
         self.name, self.low, self.high = name, low, high
+        self.is_condition = (low, high) == (0, 1)
         self.below: Dim | None = None  # For a loop's index, the count that it stays under.
         # Caches of expressions whose newest symbol this is, so that they die with it.
         self.memo: dict[Any, Any] = {}
@@ -42,12 +44,13 @@ class Call(Atom):
         self.symbols = symbols_of(*args)
         super().__init__()
         self.function, self.args = function, args
+        self.is_condition = function in ("nonnegative", "zero")
 
     def __repr__(self) -> str:
         if self.function == "floordiv":
             parts = (f"({a})" if " " in str(a) or "*" in str(a) else str(a) for a in self.args)
             return f"({'//'.join(parts)})"
-        if self.function in ("nonnegative", "zero"):
+        if self.is_condition:
             terms = terms_of(self.args[0])
             left = from_terms({m: c for m, c in terms.items() if m and c > 0})
             right = left - self.args[0]
@@ -95,7 +98,8 @@ class Expr:
             return self
         terms: Terms = {}
         for (a, x), (b, y) in itertools.product(self.terms.items(), terms_of(other).items()):
-            monomial = tuple(sorted(a + b, key=_serial)) if a and b else a or b
+            new = tuple(atom for atom in b if not (atom.is_condition and atom in a))
+            monomial = tuple(sorted(a + new, key=_serial)) if a and new else a or new
             terms[monomial] = terms.get(monomial, 0) + x * y
         return from_terms(terms)
 

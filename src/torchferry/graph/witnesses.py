@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
-import math
 from collections.abc import Callable, Iterator
 
 from torchferry.graph.dims import Dim, Expr, Symbol, value_at
+from torchferry.graph.polynomial import Call
 
+_FARTHEST = 2**24
 Sizes = dict[Symbol, int]
 
 
@@ -19,10 +21,9 @@ def witnesses(condition: Expr, example: Sizes, allowed: Callable[[Sizes], bool])
         return in_range and value_at(condition, example | change) == 1 and allowed(example | change)
 
     symbols = sorted(condition.symbols & example.keys(), key=lambda symbol: symbol.serial)
-    marks = {sign * constant + step for constant in _constants(condition) for sign in (1, -1) for step in (0, 1, -1)}
     found = False
     for symbol in symbols:
-        n = example[symbol]
+        n, marks = example[symbol], _turning_points(condition, symbol, example)
         candidates = {*range(n - 64, n + 65), *range(1, 9), *marks, *(n * 2**k for k in range(1, 12))} - {0}
         hits = [size for size in sorted(candidates, key=lambda size: (abs(size - n), size)) if fits({symbol: size})]
         chosen = [
@@ -43,12 +44,17 @@ def witnesses(condition: Expr, example: Sizes, allowed: Callable[[Sizes], bool])
         yield from (example | change for change in itertools.islice(filter(fits, changes), 3))
 
 
-def _constants(size: Dim) -> Iterator[int]:
-    if isinstance(size, int):
-        yield size
-        return
-    for monomial, factor in size.terms.items():
-        yield from (factor, math.isqrt(abs(factor)), math.isqrt(abs(factor)) + 1)
-        for atom in monomial:
-            for argument in getattr(atom, "args", ()):
-                yield from _constants(argument)
+def _turning_points(size: Dim, symbol: Symbol, example: Sizes) -> Iterator[int]:
+    """The values of a symbol around which a comparison inside `size` changes its answer, found by halving."""
+    for atom in size.atoms() if isinstance(size, Expr) else ():
+        for argument in atom.args if isinstance(atom, Call) and symbol in atom.symbols else ():
+            yield from _turning_points(argument, symbol, example)
+            for bound in (0, 1) if atom.is_condition else ():
+
+                def above(value: int, argument: Dim = argument, bound: int = bound) -> bool:
+                    return (value_at(argument, example | {symbol: value}) or 0) >= bound
+
+                low = int(max(symbol.low, -_FARTHEST))
+                rising = above(_FARTHEST)
+                turn = low + bisect.bisect(range(low, _FARTHEST), False, key=lambda v: above(v) == rising)
+                yield from (turn - 1, turn) if turn < _FARTHEST else ()

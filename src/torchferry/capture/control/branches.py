@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torchferry.capture import sites
 from torchferry.capture.conditions import CaptureBuilder
-from torchferry.capture.control.joining import Join, Leaf, Unjoinable
+from torchferry.capture.control.joining import Join, LastingChange, Leaf, Unjoinable
 from torchferry.capture.control.paths import Path, paths_where
 from torchferry.capture.control.plan import Plan, Retry, Site
 from torchferry.capture.control.state import Changes, State
@@ -68,7 +68,7 @@ class Region:
                 continue
             taken = Side(path, self.state.take(), error)
             path.__exit__()
-            error = self._join(taken, self._other_side(1 - path.holds, asker))
+            error = self._join(taken, self._other_side(1 - path.holds, asker), asker)
         return error
 
     def _other_side(self, holds: Dim, asker: Site) -> Side:
@@ -81,7 +81,7 @@ class Region:
         self.plan.unexplorable.setdefault(asker, f"its other side raises {type(error).__name__}: {error}")
         raise Retry
 
-    def _join(self, taken: Side, other: Side) -> Exception | None:
+    def _join(self, taken: Side, other: Side, asker: Site) -> Exception | None:
         if self.state.journal.reshaped:
             raise self.plan.decline(self.site, "it changes a tensor's shape in place")
         if taken.error or other.error:
@@ -96,6 +96,8 @@ class Region:
         try:
             join = Join(self.state, [taken.changes, other.changes], self.site)
         except Unjoinable as why:
+            if isinstance(why, LastingChange) and self.site.wide:
+                self.plan.unexplorable.setdefault(asker, str(why))
             raise self.plan.decline(self.site, str(why)) from None
         self._choose(
             join, [leaf for leaf in join.leaves if not self._selected(leaf, taken.path, other.path)], taken, other

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -15,7 +16,15 @@ from torchferry.capture.control.lists import DynamicList
 from torchferry.capture.control.plan import Site
 from torchferry.capture.control.rewriting import PREFIX, RESULT, RETURNED
 from torchferry.capture.control.state import UNSET, Changes, Place, State
-from torchferry.capture.numbers import SYMBOLIC, graph_form, is_symbolic, size_of, symbolic_number, symbolic_size
+from torchferry.capture.numbers import (
+    SYMBOLIC,
+    graph_form,
+    is_symbolic,
+    size_of,
+    symbolic_number,
+    symbolic_size,
+    tensor_from,
+)
 from torchferry.capture.tensor import Traced
 from torchferry.graph import Dim, Value
 from torchferry.graph.ir import Type
@@ -32,6 +41,10 @@ Build = Callable[[], Any]
 
 class Unjoinable(Exception):
     """The runs left values that no graph value can choose between."""
+
+
+class LastingChange(Unjoinable):
+    """Running more of the caller on each side would not help."""
 
 
 @dataclass(eq=False)
@@ -95,9 +108,13 @@ class Join:
             if len({len(value) for value in values}) == 1:
                 build = self._join(values)
                 new = self.leaves[count:]
-                if not (lasting and new) or any(leaf.kind is None for leaf in new):
+                if not (lasting and new) or any(
+                    leaf.kind is None or any(is_symbolic(x()) for x in leaf.of) for leaf in new
+                ):
                     return build
-        raise Unjoinable("it changes Python state: an attribute, a global, or a container that others hold")
+        if lasting:
+            raise LastingChange("it changes Python state that outlasts the call: an attribute or a global")
+        raise Unjoinable("it changes Python state: a container or an object that others hold")
 
     def _join(self, values: list[Any]) -> Build:
         if any(value is not UNSET and value is not UNREAD for value in values):
@@ -122,6 +139,8 @@ class Join:
                 return self._leaf(
                     thunks, first.dtype, self._common_shape([value.shape for value in given]), device=first.device
                 )
+        elif dtype := _scalar_dtype(given):
+            return self._leaf([functools.partial(_as_tensor, value, dtype) for value in values], dtype, ())
         elif all(kinds := list(map(_kind, given))):
             if len(set(kinds)) == 1 and not any(map(is_symbolic, given)) and len(set(map(repr, given))) == 1:
                 return lambda: first
@@ -203,13 +222,16 @@ class Join:
     def read(self, leaf: Leaf, run: int) -> tuple[list[Value], Any]:
         """A leaf's graph values and its example, inside that run's scope and state."""
         value = leaf.of[run]()
-        if value is UNSET:  # The model cannot read it after this run, so anything will do.
-            sizes = [0 if size is None else symbolic_size(self.g, size) for size in leaf.shape]
-            value = leaf.kind() if leaf.kind else torch.zeros(sizes, dtype=leaf.dtype, device=leaf.device)
+        if value is UNSET and not leaf.kind:  # The model cannot read it after this run, so anything will do.
+            sizes = [0 if size is None else size for size in leaf.shape]
+            with torch_private.without_modes():
+                example = torch.zeros([max(self.g.example_of(size) or 0, 0) for size in sizes], dtype=leaf.dtype)
+            return [self.g.full(sizes, 0, kind.dtype) for kind in leaf.types], example
+        value = 0 if value is UNSET else value
         if leaf.kind:
             symbolic = isinstance(value, SYMBOLIC)
-            example = leaf.kind(value.node.hint if symbolic else value)
-            return [self.g.tensor(graph_form(value) if symbolic else value, dtype_of(leaf.dtype))], example
+            number = leaf.kind(value.node.hint if symbolic else value)
+            return [self.g.tensor(graph_form(value) if symbolic else value, dtype_of(leaf.dtype))], number
         slot = self.recorder.slot_of(value)
         self._roots.setdefault(slot.root, []).append(leaf)
         with torch_private.without_modes():
@@ -236,6 +258,20 @@ class Join:
 
 def _kind(value: Any) -> Any:
     return next((kind for kind, classes in _KINDS.items() if isinstance(value, classes)), None)
+
+
+def _scalar_dtype(values: list[Any]) -> torch.dtype | None:
+    """For a mix of numbers and 0-d tensors of their kind, which compute alike, the tensors' dtype."""
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    if len({(x.dtype, x.ndim) for x in tensors}) != 1 or tensors[0].ndim:
+        return None
+    dtype = tensors[0].dtype
+    kinds = (bool,) if dtype is torch.bool else (int, float) if dtype.is_floating_point else (int,)
+    return dtype if all(isinstance(value, torch.Tensor) or _kind(value) in kinds for value in values) else None
+
+
+def _as_tensor(value: Any, dtype: torch.dtype) -> Any:
+    return tensor_from(value, dtype) if _kind(value) else value
 
 
 def _is_plain(value: Any) -> bool:

@@ -17,6 +17,7 @@ from torchferry.capture.control.runtime import Control
 from torchferry.capture.numbers import SYMBOLIC
 from torchferry.capture.recorder import Recorder
 from torchferry.capture.tensor import Traced
+from torchferry.errors import Unsupported
 
 _HIGHER_ORDER = ("cond", "while_loop", "scan", "map")
 
@@ -41,8 +42,9 @@ def converting(plan: Plan, installer: Installer, recorder: Recorder) -> Iterator
         for kind, name, method in [(torch.SymInt, "__hash__", hash_of), (torch.SymFloat, "__pow__", power)]:
             restore.callback(setattr, kind, name, getattr(kind, name))
             setattr(kind, name, method)
-        added = [(kind, "__getattribute__", _attribute) for kind in SYMBOLIC]
-        for kind, name, method in [*added, *((torch.Tensor, name, _reader(name)) for name in ("numpy", "tolist"))]:
+        added: list[tuple[type, str, Any]] = [(kind, "__getattribute__", _attribute) for kind in SYMBOLIC]
+        added += [(torch.Tensor, name, _reader(name)) for name in ("numpy", "tolist")]
+        for kind, name, method in [*added, (torch.Tensor, "data", _data_property())]:
             setattr(kind, name, method)
             restore.callback(delattr, kind, name)
         for name in _HIGHER_ORDER:
@@ -62,6 +64,23 @@ def _reader(name: str) -> Any:
         return getattr(view, name)(**kwargs) if isinstance(view, Traced) else original(tensor, **kwargs)
 
     return read
+
+
+def _data_property() -> property:
+    """`weight.data = y` would give the user's own tensor a traced one's memory, for good."""
+    original: Any = torch.Tensor.data
+
+    def assign(tensor: torch.Tensor, value: torch.Tensor) -> None:
+        if not isinstance(value, Traced):
+            original.__set__(tensor, value)
+        elif (tensor.dtype, tensor.shape) == (value.dtype, value.slot.held.shape):
+            tensor.detach().copy_(value)
+        else:
+            raise Unsupported(
+                "This gives one of the model's tensors another shape or dtype.", "Do that before the export."
+            )
+
+    return property(original.__get__, assign)
 
 
 def _attribute(number: Any, name: str) -> Any:

@@ -57,5 +57,6 @@ def paths_where(g: CaptureBuilder, holds: Dim) -> Iterator[Path]:
 
     if isinstance(holds, dims.Expr):
         for trial in itertools.islice(witnesses(holds, sizes, consistent), _WITNESSES_TRIED):
-            yield Path(g, holds, Example(trial, speculative=True))
-    yield Path(g, holds, Example(dict(sizes), speculative=True))
+            yield Path(g, holds, Example(trial, speculative=True, lowest=g.example.lowest))
+    for lowest in (0, 1):  # Code that the example skips often handles a selection that is empty for the example.
+        yield Path(g, holds, Example(dict(sizes), speculative=True, lowest=max(lowest, g.example.lowest)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import functools
+import itertools
 import linecache
 import os
 import re
@@ -18,6 +19,7 @@ FUNCTIONS = (ast.FunctionDef, ast.Lambda)
 # Of PyTorch's own code, only layers and functional forms are a model's logic.
 _TORCH_LOGIC = tuple(os.path.join(sites.TORCH, *parts) for parts in (["nn", ""], ["functional.py"], ["ao", ""]))
 _TORCH_DISPATCH = tuple(os.path.join(sites.TORCH, "nn", "modules", name) for name in ("module.py", "container.py"))
+_MOST_WIDENINGS = 16
 
 
 class Site(NamedTuple):
@@ -43,8 +45,21 @@ class Plan:
     unexplorable: dict[Site, str] = field(default_factory=dict)  # Statements whose other side would not run.
     autograd: bool = False
 
+    _wider: dict[Site, tuple[dict[Site, Step], Site]] = field(default_factory=dict)
+
     def progress(self) -> tuple[int, ...]:
-        return tuple(len(part) if isinstance(part, set | dict) else part for part in vars(self).values())
+        parts = (self.functions, self.regions, self.loops, self.peeled, self.declined, self.unexplorable)
+        return (*map(len, parts), self.autograd)
+
+    def want(self, function: dict[Site, Step], region: Site) -> None:
+        self.functions = function | self.functions
+        self.regions.add(region)
+
+    def choices(self, stack: Sequence[Step]) -> list[tuple[dict[Site, Step], Site]]:
+        """The regions that could take a condition here, each to be tried when the one before it fails."""
+        found = list({site: (function, site) for function, site in regions_around(stack)}.values())[:_MOST_WIDENINGS]
+        self._wider |= {site: wider for (_, site), wider in itertools.pairwise(found)}
+        return found
 
     def check_lost(self, error: Exception, lost: Mapping[str, tuple[Site, str]]) -> None:
         """Retry with a wider region if the error is a read of a variable that a region could not join."""
@@ -57,6 +72,8 @@ class Plan:
             self.peeled.add(site)
         else:
             self.declined.setdefault(site, why)
+            if site in self._wider:
+                self.want(*self._wider[site])
         return Retry()
 
     def rewrite_innermost(self, stack: Sequence[Step]) -> None:

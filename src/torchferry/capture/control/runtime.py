@@ -16,7 +16,7 @@ from torchferry.capture.control.branches import Region
 from torchferry.capture.control.joining import Unjoinable
 from torchferry.capture.control.lists import DynamicList, Steps
 from torchferry.capture.control.loops import Loop
-from torchferry.capture.control.plan import Plan, Retry, Site, regions_around
+from torchferry.capture.control.plan import Plan, Retry, Site
 from torchferry.capture.control.rewriting import BLOCK
 from torchferry.capture.control.state import State
 from torchferry.capture.numbers import SYMBOLIC, is_symbolic, size_of
@@ -50,7 +50,7 @@ class Control:
             self._own = None
             region.fork(holds, region.site)
             return None
-        choices = list(regions_around(sites.stack(self.g.top)))
+        choices = self.plan.choices(sites.stack(self.g.top))
         if not choices:
             return "its source code is not available"
         asker = choices[0][1]
@@ -66,8 +66,7 @@ class Control:
                     region.fork(holds, asker)
                     return None
             if site not in self._installed:
-                self.plan.functions = function | self.plan.functions
-                self.plan.regions.add(site)
+                self.plan.want(function, site)
                 break
         return self.plan.declined.get(asker, "its function cannot be rewritten")
 

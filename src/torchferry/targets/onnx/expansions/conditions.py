@@ -16,7 +16,7 @@ def holds(g: Lowerer, *, value: dims.Expr) -> Value:
     if constant_of(value) == 1:
         return ~g.Holds(value=1 - value)
     atom = value.atom
-    if isinstance(atom, Call) and atom.function in ("nonnegative", "zero"):
+    if isinstance(atom, Call) and atom.is_condition:
         bound = -constant_of(atom.args[0])
         size = g.tensor(atom.args[0] + bound, DType.int64)
         return size > bound - 1 if atom.function == "nonnegative" else g.Equal(size, bound)
