@@ -52,6 +52,7 @@ class Checker:
     ) -> None:
         self.model, self.call, self.axes, self.output_names = model, call, axes, output_names
         self.random_outputs: dict[str, bool] = {}  # And whether the shape of each is still certain.
+        self.compared: Sequence[int] | None = None  # Which of the model's results the file has, if not all in order.
         self.found = Verification()
         self._load = load
         self._probed = [axes.example]
@@ -128,7 +129,8 @@ class Checker:
             with mode or contextlib.nullcontext():
                 returned = self.call.apply(self.model.function, [x.clone() for x in inputs])
             tensors = (x if isinstance(x, torch.Tensor) else torch.tensor(x) for _, x in trees.results(returned))
-            return [as_real(x).to("cpu", copy=True) for x in tensors]
+            found = [as_real(x).to("cpu", copy=True) for x in tensors]
+        return found if self.compared is None else [found[place] for place in self.compared]
 
     def _try_eager(self, inputs: Tensors, mode: Any = None) -> list[torch.Tensor] | None:
         try:

@@ -1,0 +1,152 @@
+"""`torchferry export` and `torchferry check`."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from rich.filesize import decimal
+
+import torchferry
+from torchferry import files, trees
+from torchferry.capture.programs import borrow
+from torchferry.cli import inspecting, models, onnx_file
+from torchferry.cli.request import Request
+from torchferry.cli.terminal import Exit, Failure, Terminal, described, in_our_words
+from torchferry.errors import ExportError
+from torchferry.hub.part import Part
+from torchferry.inputs import Call, declare_axes, port_names
+from torchferry.targets.onnx import OPSETS
+from torchferry.verify import Mismatch, Verification
+
+_LIBRARIES = (".so", ".dylib", ".dll")
+
+
+def export(
+    terminal: Terminal,
+    request: Request,
+    output: Path,
+    opset: int | None,
+    output_names: list[str],
+    external_data: bool | None,
+    verify: bool,
+) -> None:
+    compiled = output.suffix.lower() in _LIBRARIES
+    if compiled and (opset is not None or external_data is not None):
+        raise ExportError("--opset and --external-data are for ONNX files, and this is a library.")
+    _check_opset(opset)
+    _check_destination(output, request)
+    terminal.report["files"] = []
+    for part in _loaded(terminal, request):
+        path = (output.with_suffix(f".{part.role}{output.suffix}") if part.role else output).expanduser()
+        options = part.options(verify) | {"output_names": None if part.role else output_names}
+        with terminal.working(f"Exporting {'and verifying ' * verify}{path}"), outcomes():
+            if compiled:
+                result = torchferry.to_tvm(part.model, f=path, **options)
+            else:
+                options |= {"opset_version": opset, "external_data": external_data}
+                result = torchferry.export(part.model, f=path, **options)
+        if compiled:
+            facts = {"path": str(path), "size": path.stat().st_size}
+            terminal.line(f"Wrote {path} ({decimal(path.stat().st_size)})", "bold green")
+        else:
+            found = onnx_file.read(path)
+            facts = inspecting.described(found)
+            summary = f"opset {facts['opset']}, {facts['nodes']} nodes, {decimal(inspecting.total_size(found))}"
+            terminal.line(f"Wrote {path} ({summary})", "bold green")
+            for title, ports in (("Inputs", found.inputs), ("Outputs", found.outputs)):
+                rows: list[tuple[str, object]] = [(port.name, port) for port in ports]
+                terminal.table(title, rows if len(rows) < 9 else [*rows[:6], (f"and {len(rows) - 6} more", "")])
+        terminal.line(result.verification or "Not verified.")
+        terminal.report["files"].append(facts | {"verification": as_data(result.verification)})
+
+
+def check(terminal: Terminal, request: Request, opset: int | None) -> None:
+    """One capture is lowered to each opset in turn. A model of several parts needs what its neediest does."""
+    _check_opset(opset)
+    terminal.report |= {"lowest_opset": None, "blockers": []}
+    results = []
+    for part in _loaded(terminal, request):
+        with terminal.working("Capturing the model"), outcomes():
+            results.append(torchferry.export(part.model, opset_version=OPSETS[-1], **part.options(verify=False)))
+
+    def refusal(opset: int) -> ExportError | None:
+        blockers = []
+        with terminal.working(f"Trying opset {opset}"):
+            for result in results:
+                try:
+                    result.save(None, opset_version=opset, verify=False)
+                except ExportError as error:
+                    blockers += error.blockers
+        return ExportError(blockers, opset) if blockers else None
+
+    below = None
+    for lowest in OPSETS:
+        if (error := refusal(lowest)) is None:
+            break
+        below = error
+    terminal.report |= {"lowest_opset": lowest, "needs": described(below.blockers if below else ())}
+    terminal.line(f"The lowest opset is {lowest}.", "bold")
+    if opset is not None and (error := refusal(opset)):
+        raise Failure(Exit.blocked, error)
+    terminal.line(f"Nothing blocks the export at opset {opset or lowest}.")
+    if below and opset is None:
+        terminal.line(in_our_words(f"\n{below}"))
+
+
+def _loaded(terminal: Terminal, request: Request) -> list[Part]:
+    with terminal.working(f"Loading {request.model}"):
+        parts = models.load(request)
+    for part in parts:  # A wrong --input is the user's error, and not a blocker.
+        call = call_of(part)[1]
+        if call.recorded_axes is None:
+            declare_axes(call, input_names(part, call), None, part.axes)
+    return parts
+
+
+def call_of(part: Part) -> tuple[Any, Call]:
+    try:
+        return borrow(part.model, part.args, part.kwargs)
+    except ExportError as error:
+        if (
+            part.args
+            or part.kwargs
+            or not (callable(part.model) or isinstance(part.model, torch.export.ExportedProgram))
+        ):
+            raise
+        raise ExportError(f"{error}\nDescribe each input, as in --input 'x:float32[batch=2,3]'.") from None
+
+
+def input_names(part: Part, call: Call) -> list[str]:
+    return port_names("--input", part.input_names, [trees.name_of(path, "") for path in call.paths])
+
+
+@contextlib.contextmanager
+def outcomes() -> Iterator[None]:
+    try:
+        yield
+    except Mismatch as error:
+        raise Failure(Exit.mismatch, error) from None
+    except ExportError as error:
+        raise Failure(Exit.error if isinstance(error.__cause__, OSError) else Exit.blocked, error) from None
+
+
+def as_data(found: Verification | None) -> dict[str, Any] | None:
+    return found and asdict(found) | ({} if math.isfinite(found.largest_error) else {"largest_error": None})
+
+
+def _check_opset(opset: int | None) -> None:
+    if opset is not None and opset not in OPSETS:
+        raise ExportError(f"--opset is {opset}, and must be from {OPSETS[0]} to {OPSETS[-1]}.")
+
+
+def _check_destination(output: Path, request: Request) -> None:
+    path = files.path_of(output)
+    sources = [Path(request.model), Path(request.model.rpartition(":")[0]), request.weights, *request.example_files]
+    if any(source and source.expanduser().resolve() == path for source in sources):
+        raise ExportError(f"-o would overwrite {str(output)!r}, which this export reads.")

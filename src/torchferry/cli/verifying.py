@@ -1,0 +1,96 @@
+"""`torchferry verify`: any ONNX file against a model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from torchferry import trees
+from torchferry.cli import examples, models
+from torchferry.cli.exporting import as_data, call_of, input_names
+from torchferry.cli.onnx_file import OnnxFile, Port
+from torchferry.cli.request import Request
+from torchferry.cli.specs import DTYPES, Axis, Spec
+from torchferry.cli.terminal import Exit, Failure, Terminal
+from torchferry.errors import ExportError
+from torchferry.hub.part import Part, failing_as
+from torchferry.inputs import Call, declare_axes
+from torchferry.verify import Checker, Mismatch, Verification
+from torchferry.verify.runtime import Session
+
+
+def verify(terminal: Terminal, request: Request, file: OnnxFile) -> None:
+    terminal.report["path"] = str(file.path)
+    for port in (*file.inputs, *file.outputs):
+        if port.dtype not in DTYPES or "complex" in port.dtype:
+            raise ExportError(
+                f"{port.name!r} in {str(file.path)!r} is of the type {port.dtype}, which cannot be compared."
+            )
+    with terminal.working(f"Loading {request.model}"):
+        part = max(models.load(request), key=lambda part: len({x.name for x in file.inputs} & part.axes.keys()))
+        if not (part.args or part.kwargs or isinstance(part.model, torch.export.ExportedProgram)):
+            part = examples.part_from(part.model, request._replace(specs=list(map(_spec_of, file.inputs))))
+    try:
+        with terminal.working(f"Comparing {file.path} with the model"):
+            found = _compared(part, file)
+    except Mismatch as error:
+        raise Failure(Exit.mismatch, error) from None
+    terminal.report["verification"] = as_data(found)
+    terminal.line(f"{file.path} matches the model.", "bold green")
+    terminal.line(found)
+
+
+def _compared(part: Part, file: OnnxFile) -> Verification:
+    model, call = call_of(part)
+    names = input_names(part, call)
+    fed = _places(file.inputs, names, "inputs")
+    axes = declare_axes(call, names, None, _dynamic_axes(part, call, names, dict(zip(fed, file.inputs, strict=True))))
+    with failing_as(f"ONNX Runtime cannot load {str(file.path)!r}"):
+        session = Session(file.path)
+    with model:
+        with failing_as("The model fails on the example"), model.run():
+            returned = call.apply(model.function, [x.clone() for x in call.tensors])
+        outputs = [trees.name_of(path, "output") for path, _ in trees.results(returned)]
+        kept = _places(file.outputs, outputs, "outputs")
+
+        def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+            return session.run({port.name: inputs[place] for port, place in zip(file.inputs, fed, strict=True)})
+
+        checker = Checker(model, call, axes, [port.name for port in file.outputs], lambda: run)
+        checker.compared = kept
+        found = checker.verify(Call(model.function, (), kwargs).tensors for kwargs in part.more_inputs)
+    for word, all_names, places in (("input", names, fed), ("output", outputs, kept)):
+        found.notes += [f"The file has no {word} {x!r}." for n, x in enumerate(all_names) if n not in places]
+    return found
+
+
+def _places(ports: Sequence[Port], names: Sequence[str], what: str) -> list[int]:
+    """Which of the model's tensors each port is: by name if all are the model's, or else in order."""
+    if all(port.name in names for port in ports) and (ports or what == "inputs"):
+        return [names.index(port.name) for port in ports]
+    if len(ports) != len(names):
+        raise Mismatch(f"The file has the {what} {[port.name for port in ports]}, but the model has {list(names)}.")
+    return list(range(len(names)))
+
+
+def _dynamic_axes(part: Part, call: Call, names: Sequence[str], ports: dict[int, Port]) -> dict[str, dict[int, str]]:
+    """The user's, and every other that the file declares: a file must be right at all sizes that it accepts."""
+    axes = {
+        name: {n % x.ndim: y for n, y in part.axes.get(name, {}).items()}
+        for name, x in zip(names, call.tensors, strict=True)
+    }
+    sizes = {label: x.shape[n] for name, x in zip(names, call.tensors, strict=True) for n, label in axes[name].items()}
+    for place, port in ports.items() if call.recorded_axes is None else ():
+        name, shape = names[place], call.tensors[place].shape
+        for axis, (declared, size) in enumerate(zip(port.shape or (), shape, strict=False)):
+            if not isinstance(declared, int) or declared < 0:
+                label = declared if isinstance(declared, str) and sizes.setdefault(declared, size) == size else None
+                axes[name].setdefault(axis, label or f"{name}_dim{axis}")
+    return axes
+
+
+def _spec_of(port: Port) -> Spec:
+    if port.shape is None:
+        raise ExportError(f"The file does not give the shape of {port.name!r}. Describe each input with --input.")
+    return Spec(port.name, port.dtype, tuple(Axis(n if isinstance(n, int) and n >= 0 else None) for n in port.shape))

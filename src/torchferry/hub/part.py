@@ -1,0 +1,71 @@
+"""A model with its example call: what becomes one file."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import os
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from torchferry import trees
+from torchferry.errors import ExportError
+
+BATCH = "batch_size"
+# Where code is that is not the user's: Python's own, the installed packages', and ours.
+_INSTALLED = ("<", os.path.dirname(os.__file__), os.path.dirname(torch.__path__[0]), os.path.dirname(trees.__file__))
+
+
+@dataclass
+class Part:
+    model: Any
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    input_names: list[str] = field(default_factory=list)
+    axes: dict[str, dict[int, str]] = field(default_factory=dict)  # The dynamic ones, by input name.
+    more_inputs: list[dict[str, Any]] = field(default_factory=list)  # Other `kwargs` that must be verified.
+    role: str = ""  # Where a model makes several files, all but the main one have a role, such as "encoder".
+
+    def options(self, verify: bool = True) -> dict[str, Any]:
+        """The arguments for `export`, after the model."""
+        return {
+            "args": self.args,
+            "kwargs": self.kwargs,
+            "input_names": self.input_names,
+            "dynamic_axes": self.axes,
+            "verify": verify,
+            "verify_inputs": self.more_inputs if verify else None,
+        }
+
+    def cast(self, dtype: torch.dtype) -> None:
+        def change(path: trees.Path, x: Any) -> Any:
+            return x.to(dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
+
+        self.args, self.kwargs = trees.map_leaves(change, (self.args, self.kwargs))
+
+
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise ExportError(
+            f"This model needs {name}, which cannot be imported ({error}). Run: pip install {name}"
+        ) from None
+
+
+@contextlib.contextmanager
+def failing_as(what: str) -> Iterator[None]:
+    """Around code that is the user's or a library's, whose errors are no fault of ours."""
+    try:
+        yield
+    except ExportError:
+        raise
+    except (Exception, SystemExit) as error:
+        reason = str(error).strip().partition("\n\n")[0][:600]
+        steps = [step for step in traceback.extract_tb(error.__traceback__) if not step.filename.startswith(_INSTALLED)]
+        place = f"\n{steps[-1].filename}:{steps[-1].lineno}\n    {steps[-1].line}" if steps else ""
+        raise ExportError(f"{what}: {type(error).__name__}: {reason}".removesuffix(": ") + place) from error
