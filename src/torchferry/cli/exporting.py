@@ -19,8 +19,9 @@ from torchferry.cli import inspecting, models, onnx_file
 from torchferry.cli.request import Request
 from torchferry.cli.terminal import Exit, Failure, Terminal, described, in_our_words
 from torchferry.errors import ExportError
-from torchferry.hub.part import Part
+from torchferry.hub.part import Part, failing_as
 from torchferry.inputs import Call, declare_axes, port_names
+from torchferry.model import Model
 from torchferry.targets.onnx import OPSETS
 from torchferry.verify import Mismatch, Verification
 
@@ -45,7 +46,7 @@ def export(
     for part in _loaded(terminal, request):
         path = (output.with_suffix(f".{part.role}{output.suffix}") if part.role else output).expanduser()
         options = part.options(verify) | {"output_names": None if part.role else output_names}
-        with terminal.working(f"Exporting {'and verifying ' * verify}{path}"), outcomes():
+        with terminal.working(f"Exporting {'and verifying ' * verify}{path}"), _outcomes(part):
             if compiled:
                 result = torchferry.to_tvm(part.model, f=path, **options)
             else:
@@ -72,7 +73,7 @@ def check(terminal: Terminal, request: Request, opset: int | None) -> None:
     terminal.report |= {"lowest_opset": None, "blockers": []}
     results = []
     for part in _loaded(terminal, request):
-        with terminal.working("Capturing the model"), outcomes():
+        with terminal.working("Capturing the model"), _outcomes(part):
             results.append(torchferry.export(part.model, opset_version=OPSETS[-1], **part.options(verify=False)))
 
     def refusal(opset: int) -> ExportError | None:
@@ -109,7 +110,7 @@ def _loaded(terminal: Terminal, request: Request) -> list[Part]:
     return parts
 
 
-def call_of(part: Part) -> tuple[Any, Call]:
+def call_of(part: Part) -> tuple[Model, Call]:
     try:
         return borrow(part.model, part.args, part.kwargs)
     except ExportError as error:
@@ -127,13 +128,22 @@ def input_names(part: Part, call: Call) -> list[str]:
 
 
 @contextlib.contextmanager
-def outcomes() -> Iterator[None]:
+def _outcomes(part: Part) -> Iterator[None]:
     try:
         yield
     except Mismatch as error:
         raise Failure(Exit.mismatch, error) from None
     except ExportError as error:
-        raise Failure(Exit.error if isinstance(error.__cause__, OSError) else Exit.blocked, error) from None
+        if isinstance(error.__cause__, OSError):
+            raise
+        if error.__cause__ and not error.opset:  # The model raised it. If it does so by itself, nothing is blocked.
+            run_once(*call_of(part))
+        raise Failure(Exit.blocked, error) from None
+
+
+def run_once(model: Model, call: Call) -> Any:
+    with model, failing_as("The model fails on the example"), model.run():
+        return call.apply(model.function, [x.clone() for x in call.tensors])
 
 
 def as_data(found: Verification | None) -> dict[str, Any] | None:

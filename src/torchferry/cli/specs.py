@@ -55,7 +55,7 @@ def parse(texts: Iterable[str]) -> list[Spec]:
             raise ExportError(f"An --input may have {_LONGEST} characters, and one has {len(text)}.")
         # This turns full-width punctuation and no-break spaces into ASCII, as Python does to its own names.
         plain = unicodedata.normalize("NFKC", text).replace("\u2212", "-").strip(_QUOTES)
-        for piece in re.split(r";|(?<=[\])])[\s,]+(?=[^\s,\[(][^\[(,;]*[\[(])", plain.rstrip(",; ")):
+        for piece in re.split(r";|(?<=[\])])[\s,]+(?=[^\s,;\[(][^\[(,;]*[\[(])", plain.rstrip(",; ")):
             try:
                 specs.append(_spec(piece.strip(_QUOTES)))
             except ValueError as error:

@@ -8,7 +8,7 @@ import torch
 
 from torchferry import trees
 from torchferry.cli import examples, models
-from torchferry.cli.exporting import as_data, call_of, input_names
+from torchferry.cli.exporting import as_data, call_of, input_names, run_once
 from torchferry.cli.onnx_file import OnnxFile, Port
 from torchferry.cli.request import Request
 from torchferry.cli.specs import DTYPES, Axis, Spec
@@ -48,15 +48,13 @@ def _compared(part: Part, file: OnnxFile) -> Verification:
     axes = declare_axes(call, names, None, _dynamic_axes(part, call, names, dict(zip(fed, file.inputs, strict=True))))
     with failing_as(f"ONNX Runtime cannot load {str(file.path)!r}"):
         session = Session(file.path)
+    outputs = [trees.name_of(path, "output") for path, _ in trees.results(run_once(model, call))]
+    kept = _places(file.outputs, outputs, "outputs")
+
+    def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return session.run({port.name: inputs[place] for port, place in zip(file.inputs, fed, strict=True)})
+
     with model:
-        with failing_as("The model fails on the example"), model.run():
-            returned = call.apply(model.function, [x.clone() for x in call.tensors])
-        outputs = [trees.name_of(path, "output") for path, _ in trees.results(returned)]
-        kept = _places(file.outputs, outputs, "outputs")
-
-        def run(inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-            return session.run({port.name: inputs[place] for port, place in zip(file.inputs, fed, strict=True)})
-
         checker = Checker(model, call, axes, [port.name for port in file.outputs], lambda: run)
         checker.compared = kept
         found = checker.verify(Call(model.function, (), kwargs).tensors for kwargs in part.more_inputs)
