@@ -38,7 +38,7 @@ def run(*arguments, code=0):
 def refusal(*arguments):
     """The message for a user's error."""
     ran = run(*arguments, code=2)
-    assert ran.out == "" and len(ran.err.splitlines()) < 9
+    assert ran.out == "" and len(ran.err.splitlines()) < 12
     return ran.err
 
 

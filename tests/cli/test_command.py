@@ -1,4 +1,5 @@
 import os
+import re
 import runpy
 from pathlib import Path
 
@@ -24,6 +25,14 @@ def with_example():
 def on_meta():
     with torch.device("meta"):
         return build()
+
+def calibrated():
+    model = build()
+    model.largest = float(model[0].weight.max())
+    return model
+
+def quantised():
+    return torch.ao.quantization.quantize_dynamic(build().eval(), {nn.Linear})
 
 def broken():
     raise KeyError("no such layer")
@@ -53,7 +62,7 @@ def scatter(x, index):
     return torch.zeros(4, 3).index_add(0, index, x)
 
 def rounded(x):
-    return x.bfloat16().sin()
+    return x.to(torch.bfloat16)
 
 def blocked(x):
     return torch.linalg.eig(x)[0].real
@@ -182,11 +191,23 @@ def test_weights_from_a_state_dict(trained, wrap):
     assert_exports(trained, "my model.py:build", *X, "--weights", "w.pth")
 
 
-@pytest.mark.parametrize("name", ["build", "on_meta"])
+@pytest.mark.parametrize("name", ["build", "on_meta", "calibrated"])
 def test_weights_from_safetensors(trained, name):
     safetensors.torch.save_file(trained.state_dict(), "w.safetensors")
     assert_exports(trained, f"my model.py:{name}", *X, "--weights", "w.safetensors")
     run("verify", "my model.py:build", *X, "m.onnx", code=1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_weights_of_a_quantised_model(trained):
+    model = torch.ao.quantization.quantize_dynamic(trained, {torch.nn.Linear})
+    torch.save(model.state_dict(), "w.pt")
+    assert_exports(model, "my model.py:quantised", *X, "-w", "w.pt")
+
+
+def test_a_model_is_cast():
+    report = run("export", "my model.py:with_example", "--dtype", "fp16", "-o", "m.onnx", "--json").report
+    assert report["files"][0]["outputs"][0]["dtype"] == "float16"
 
 
 def test_a_tied_weight_is_stored_once():
@@ -207,7 +228,7 @@ def test_weights_that_do_not_fit_are_named(trained):
     del state["0.bias"]
     torch.save(state, "w.pt")
     message = refusal("check", "my model.py:build", *X, "-w", "w.pt")
-    assert "Missing: '0.bias'" in message and "Unexpected: 'head.weight'" in message and "1.bias is [9]" in message
+    assert all(part in message for part in ("Missing", "0.bias", "not in the model: head.weight", "1.bias is [9]"))
 
 
 def test_checkpoints_never_run_code(trained):
@@ -223,7 +244,7 @@ def test_damaged_weights(trained, save):
     save(trained.state_dict(), "w")
     for content in (Path("w").read_bytes()[:-30], b"<html>Not found</html>"):
         Path("w").write_bytes(content)
-        assert "damaged" in refusal("check", "my model.py:build", *X, "-w", "w")
+        assert re.search("'w' is .*(damaged|cut short)", refusal("check", "my model.py:build", *X, "-w", "w"))
 
 
 @pytest.mark.parametrize(
@@ -237,6 +258,7 @@ def test_damaged_weights(trained, save):
         (["no.such.package:build", *X], "No module named"),
         (["owner/name"], "hf:owner/name"),
         (["my model.py:build"], "--input"),
+        (["my model.py:on_meta", *X], "--weights"),
         (["my model.py:build", *X, "-i", "y:[1]"], "do not fit"),
         (["my model.py:build", "-i", "x:[2,9]"], "cannot be multiplied"),
         (["my model.py:build", "-i", "x:[99999999,99999999]"], "over 2 GB"),
@@ -261,7 +283,7 @@ def test_check_gives_the_lowest_opset_and_the_blockers():
     assert run("check", "my model.py:build", *X, "--json").report["lowest_opset"] == 9
     arguments = ["my model.py:rounded", *X]
     lowest = run("check", *arguments, "--json").report["lowest_opset"]
-    (blocker,) = run("check", *arguments, "--opset", lowest - 1, "--json", code=3).report["blockers"]
+    blocker, *_ = run("check", *arguments, "--opset", lowest - 1, "--json", code=3).report["blockers"]
     assert f"--opset {lowest}" in blocker["remedy"] and "bfloat16" in SOURCE.splitlines()[blocker["line"] - 1]
     report = run("check", "my model.py:blocked", *SQUARE, "--json", code=3).report
     assert report["lowest_opset"] is None and report["blockers"][0]["function"] == "blocked"

@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 import re
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import safetensors.torch
 import torch
 
+from torchferry.checkpoints import read_safetensors
 from torchferry.errors import ExportError
 from torchferry.hub.part import failing_as
+from torchferry.weights import Weights
 
 Tensors = dict[str, torch.Tensor]
 LARGEST_EXAMPLE = 2**31  # Bytes, for all inputs together.
-_DEEPEST, _MOST_NAMED = 4, 12
+_DEEPEST = 4
 _WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # From DataParallel and torch.compile.
 
 
@@ -60,7 +63,7 @@ def examples(path: Path) -> Tensors:
         if max(path.stat().st_size, sum(members(path).values())) > LARGEST_EXAMPLE:
             raise ExportError(f"{str(path)!r} holds over 2 GB. An example needs only a few rows.")
         if _is_safetensors(path):
-            return safetensors.torch.load_file(path)
+            return read_safetensors(path)
         with path.open("rb") as file:
             if not file.read(6).startswith((b"PK", b"\x93NUMPY")):
                 raise ExportError(f"{str(path)!r} is neither safetensors nor a file that numpy saved.")
@@ -78,16 +81,8 @@ def _is_safetensors(path: Path) -> bool:
 
 def _contents(path: Path) -> Any:
     """The tensors are mapped, so they take memory only as they are read."""
-    if path.is_dir():
-        if not (shards := sorted(path.glob("*.safetensors"))):
-            raise ExportError(f"The folder {str(path)!r} has no .safetensors files.")
-        parts = [_contents(shard) for shard in shards]
-        if sum(map(len, parts)) > len(whole := {name: x for part in parts for name, x in part.items()}):
-            raise ExportError(f"The files in {str(path)!r} are not shards of one checkpoint. Name one of them.")
-        return whole
-    if _is_safetensors(path):
-        with failing_as(f"{str(path)!r} is cut short or damaged"):
-            return safetensors.torch.load_file(path)
+    if path.is_dir() or path.suffix in (".json", ".safetensors") or _is_safetensors(path):
+        return read_safetensors(path)
     if kind := program_kind(path):
         raise ExportError(f"{str(path)!r} is a whole {kind} model and not weights. Give it as MODEL.")
     return unpickled(path, repr(str(path)), mmap=bool(members(path)))
@@ -120,38 +115,27 @@ def _chosen(path: Path, key: str | None, wanted: Mapping[str, Any]) -> dict[str,
     if not found:
         raise ExportError(f"{str(path)!r} holds no state dict.")
     if key is not None and key not in found:
-        raise ExportError(f"{str(path)!r} has no state dict under {key!r}, but under {_listed(list(found))}.")
+        raise ExportError(f"{str(path)!r} has no state dict under {key!r}, but under {list(found)[:9]}.")
     fit = {where: len(state.keys() & wanted.keys()) for where, state in found.items() if key in (None, where)}
     best = [where for where in fit if fit[where] == max(fit.values())]
     if len(best) > 1 and fit[best[0]]:
-        raise ExportError(f"{str(path)!r} has weights that fit under {_listed(best)}. Choose with --weights-key.")
+        raise ExportError(f"{str(path)!r} has weights that fit under {best[:9]}. Choose with --weights-key.")
     return found[best[0]]
 
 
-def load_weights(model: Any, path: Path, key: str | None) -> None:
+@contextlib.contextmanager
+def lent(model: Any, path: Path, key: str | None) -> Iterator[None]:
+    """In this block the model has the checkpoint's weights."""
     if not isinstance(model, torch.nn.Module):
         raise ExportError(f"--weights needs a model that is a torch.nn.Module, and this is a {type(model).__name__}.")
-    wanted = model.state_dict(keep_vars=True)
+    wanted = model.state_dict()
     state = _chosen(path, key, wanted)
-    # safetensors stores one name of a tied weight.
-    by_identity = {id(wanted[name]): x for name, x in state.items() if name in wanted}
-    state |= {name: by_identity[id(x)] for name, x in wanted.items() if name not in state and id(x) in by_identity}
-    problems = {
-        "Missing": [name for name in wanted if name not in state and not name.endswith("num_batches_tracked")],
-        "Unexpected": [name for name in state if name not in wanted],
-        "Of another shape": [
-            f"{name} is {list(state[name].shape)}, and the model's is {list(x.shape)}"
-            for name, x in wanted.items()
-            if all(type(y) in (torch.Tensor, torch.nn.Parameter) for y in (x, state.get(name)))
-            and state[name].shape != x.shape
-        ],
-    }
-    if lines := [f"  {label}: {_listed(names)}." for label, names in problems.items() if names]:
-        raise ExportError("\n".join([f"The weights in {str(path)!r} do not fit the model.", *lines]))
-    with failing_as(f"Cannot load the weights in {str(path)!r}"):
-        model.load_state_dict(state, strict=False, assign=any(getattr(x, "is_meta", False) for x in wanted.values()))
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(repr, names[:_MOST_NAMED])) + more
+    # Scripted and quantised modules keep weights where only they can put them.
+    if isinstance(model, torch.jit.ScriptModule) or any(getattr(x, "is_quantized", True) for x in wanted.values()):
+        vars(state := OrderedDict(state)).update(vars(wanted))  # The versions of the modules' formats.
+        with failing_as(f"The weights in {str(path)!r} do not fit the model"):
+            model.load_state_dict(state)
+        yield
+    else:
+        with Weights(model, state).lent():
+            yield

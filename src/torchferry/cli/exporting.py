@@ -18,7 +18,7 @@ from torchferry.capture.programs import borrow
 from torchferry.cli import inspecting, models, onnx_file
 from torchferry.cli.request import Request
 from torchferry.cli.terminal import Exit, Failure, Terminal, described, in_our_words
-from torchferry.errors import ExportError
+from torchferry.errors import Blocker, ExportError
 from torchferry.hub.part import Part, failing_as
 from torchferry.inputs import Call, declare_axes, port_names
 from torchferry.model import Model
@@ -43,71 +43,68 @@ def export(
     _check_opset(opset)
     _check_destination(output, request)
     terminal.report["files"] = []
-    for part in _loaded(terminal, request):
-        path = (output.with_suffix(f".{part.role}{output.suffix}") if part.role else output).expanduser()
-        options = part.options(verify) | {"output_names": None if part.role else output_names}
-        with terminal.working(f"Exporting {'and verifying ' * verify}{path}"), _outcomes(part):
-            if compiled:
-                result = torchferry.to_tvm(part.model, f=path, **options)
-            else:
-                options |= {"opset_version": opset, "external_data": external_data}
-                result = torchferry.export(part.model, f=path, **options)
-        if compiled:
-            facts = {"path": str(path), "size": path.stat().st_size}
-            terminal.line(f"Wrote {path} ({decimal(path.stat().st_size)})", "bold green")
-        else:
-            found = onnx_file.read(path)
-            facts = inspecting.described(found)
-            summary = f"opset {facts['opset']}, {facts['nodes']} nodes, {decimal(inspecting.total_size(found))}"
-            terminal.line(f"Wrote {path} ({summary})", "bold green")
-            for title, ports in (("Inputs", found.inputs), ("Outputs", found.outputs)):
-                rows: list[tuple[str, object]] = [(port.name, port) for port in ports]
-                terminal.table(title, rows if len(rows) < 9 else [*rows[:6], (f"and {len(rows) - 6} more", "")])
-        terminal.line(result.verification or "Not verified.")
-        terminal.report["files"].append(facts | {"verification": as_data(result.verification)})
+    with models.loaded(terminal, request) as parts:
+        for part in parts:
+            path = (output.with_suffix(f".{part.role}{output.suffix}") if part.role else output).expanduser()
+            options = part.options(verify) | {"f": path, "output_names": None if part.role else output_names}
+            options |= {} if compiled else {"opset_version": opset, "external_data": external_data}
+            with terminal.working(f"Exporting {'and verifying ' * verify}{path}"), _outcomes(part):
+                result = (torchferry.to_tvm if compiled else torchferry.export)(part.model, **options)
+            facts = _show_library(terminal, path) if compiled else _show_onnx(terminal, path)
+            terminal.line(result.verification or "Not verified.")
+            terminal.report["files"].append(facts | {"verification": as_data(result.verification)})
+
+
+def _show_library(terminal: Terminal, path: Path) -> dict[str, Any]:
+    terminal.line(f"Wrote {path} ({decimal(path.stat().st_size)})", "bold green")
+    return {"path": str(path), "size": path.stat().st_size}
+
+
+def _show_onnx(terminal: Terminal, path: Path) -> dict[str, Any]:
+    found = onnx_file.read(path)
+    facts = inspecting.described(found)
+    terminal.line(
+        f"Wrote {path} (opset {facts['opset']}, {facts['nodes']} nodes, {decimal(facts['size'])})", "bold green"
+    )
+    for title, ports in (("Inputs", found.inputs), ("Outputs", found.outputs)):
+        rows: list[tuple[str, object]] = [(port.name, port) for port in ports]
+        terminal.table(title, rows if len(rows) < 9 else [*rows[:7], (f"and {len(rows) - 7} more", "")])
+    return facts
 
 
 def check(terminal: Terminal, request: Request, opset: int | None) -> None:
     """One capture is lowered to each opset in turn. A model of several parts needs what its neediest does."""
     _check_opset(opset)
     terminal.report |= {"lowest_opset": None, "blockers": []}
-    results = []
-    for part in _loaded(terminal, request):
-        with terminal.working("Capturing the model"), _outcomes(part):
-            results.append(torchferry.export(part.model, opset_version=OPSETS[-1], **part.options(verify=False)))
-
-    def refusal(opset: int) -> ExportError | None:
-        blockers = []
-        with terminal.working(f"Trying opset {opset}"):
-            for result in results:
-                try:
-                    result.save(None, opset_version=opset, verify=False)
-                except ExportError as error:
-                    blockers += error.blockers
-        return ExportError(blockers, opset) if blockers else None
-
-    below = None
-    for lowest in OPSETS:
-        if (error := refusal(lowest)) is None:
-            break
-        below = error
+    with models.loaded(terminal, request) as parts:
+        results = []
+        for part in parts:
+            with terminal.working("Capturing the model"), _outcomes(part):
+                results.append(torchferry.export(part.model, opset_version=OPSETS[-1], **part.options(verify=False)))
+        below = None
+        for lowest in OPSETS:
+            with terminal.working(f"Trying opset {lowest}"):
+                if (refusal := _refusal(results, lowest)) is None:
+                    break
+            below = refusal
+        asked = None if opset is None else _refusal(results, opset)
     terminal.report |= {"lowest_opset": lowest, "needs": described(below.blockers if below else ())}
     terminal.line(f"The lowest opset is {lowest}.", "bold")
-    if opset is not None and (error := refusal(opset)):
-        raise Failure(Exit.blocked, error)
+    if asked:
+        raise Failure(Exit.blocked, asked)
     terminal.line(f"Nothing blocks the export at opset {opset or lowest}.")
     if below and opset is None:
         terminal.line(in_our_words(f"\n{below}"))
 
 
-def _loaded(terminal: Terminal, request: Request) -> list[Part]:
-    with terminal.working(f"Loading {request.model}"):
-        parts = models.load(request)
-    for part in parts:  # A wrong --input is the user's error, and not a blocker.
-        call = call_of(part)[1]
-        if call.recorded_axes is None:
-            declare_axes(call, input_names(part, call), None, part.axes)
-    return parts
+def _refusal(results: list[torchferry.Export], opset: int) -> ExportError | None:
+    blockers: list[Blocker] = []
+    for result in results:
+        try:
+            result.save(None, opset_version=opset, verify=False)
+        except ExportError as error:
+            blockers += error.blockers
+    return ExportError(blockers, opset) if blockers else None
 
 
 def call_of(part: Part) -> tuple[Model, Call]:
@@ -129,6 +126,9 @@ def input_names(part: Part, call: Call) -> list[str]:
 
 @contextlib.contextmanager
 def _outcomes(part: Part) -> Iterator[None]:
+    """Tell a mismatch, a blocker and the user's error apart. A wrong --input is the last."""
+    model, call = call_of(part)
+    declare_axes(call, input_names(part, call), None, part.axes)
     try:
         yield
     except Mismatch as error:
@@ -137,7 +137,7 @@ def _outcomes(part: Part) -> Iterator[None]:
         if isinstance(error.__cause__, OSError):
             raise
         if error.__cause__ and not error.opset:  # The model raised it. If it does so by itself, nothing is blocked.
-            run_once(*call_of(part))
+            run_once(model, call)
         raise Failure(Exit.blocked, error) from None
 
 

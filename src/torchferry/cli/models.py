@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib
 import importlib.util
@@ -12,6 +13,7 @@ import random
 import sys
 import warnings
 import zipfile
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,40 +23,60 @@ import torch
 from torchferry.cli import checkpoints, examples
 from torchferry.cli.onnx_file import regular_file
 from torchferry.cli.request import Request
+from torchferry.cli.terminal import Terminal
 from torchferry.errors import ExportError
 from torchferry.hub import vision
 from torchferry.hub.part import Part, failing_as
 from torchferry.hub.pretrained import Repository
 from torchferry.options import suggestion
+from torchferry.weights import parameters_on_meta
 
 _FORMS = "file.py:name, package.module:name, a TorchScript or .pt2 file, hf:NAME, timm:NAME or torchvision:NAME"
 _LIBRARIES = {"timm": vision.timm_model, "torchvision": vision.torchvision_model}
 
 
-def load(request: Request) -> list[Part]:
+@contextlib.contextmanager
+def loaded(terminal: Terminal, request: Request) -> Iterator[list[Part]]:
     """A part has no arguments if neither the user nor the model gave an example."""
     for seed in (torch.manual_seed, random.seed, np.random.seed):
         seed(0)  # So that `verify` builds the model that `export` did, also where its weights are random.
-    found = _found(request)
+    with contextlib.ExitStack() as keep:
+        with terminal.working(f"Loading {request.model}"):
+            parts = _parts(request, keep)
+        yield parts
+
+
+def _parts(request: Request, keep: contextlib.ExitStack) -> list[Part]:
+    found = part = _found(request)
     dtype = request.dtype and getattr(torch, request.dtype)
-    if isinstance(found, Repository):
-        model = found.model(pretrained=request.pretrained, dtype=dtype or torch.float32)
-    else:
-        model = found.model
-    owner = getattr(model, "__self__", model)
+    if isinstance(part, Repository):
+        build = functools.partial(part.model, pretrained=request.pretrained, dtype=dtype or torch.float32)
+        part = _built(lambda: Part(build()), request)
+    elif dtype:
+        part.cast(dtype)
     if request.weights:
-        checkpoints.load_weights(owner, request.weights, request.weights_key)
-    if dtype and isinstance(found, Part):
-        if not isinstance(owner, torch.nn.Module):
-            raise ExportError(f"--dtype needs a model that is a torch.nn.Module, and this is a {type(owner).__name__}.")
-        owner.to(dtype)
-        found.cast(dtype)
-    if isinstance(found, Repository):
-        if not (request.specs or request.example_files):
-            return found.parts(model, cache=request.cache)
-        model.config.use_cache = request.cache
-        return [found.checked(examples.part_from(model, request))]
-    return [examples.part_from(model, request) if request.specs or request.example_files else found]
+        keep.enter_context(checkpoints.lent(part.module, request.weights, request.weights_key))
+    elif isinstance(part.module, torch.nn.Module) and any(x.is_meta for x in part.module.parameters()):
+        raise ExportError("The model is on the meta device, so it has no weights. Give them with --weights.")
+    if described := request.specs or request.example_files:
+        part = examples.part_from(part.model, request)
+    if not isinstance(found, Repository):
+        return [part]
+    part.model.config.use_cache = request.cache
+    return [found.checked(part)] if described else found.parts(part.model, cache=request.cache)
+
+
+def _built(build: Callable[[], Part], request: Request) -> Part:
+    """Parameters that --weights will replace take no memory, unless building the model needs their values."""
+    if request.weights:
+        with contextlib.suppress(ExportError), parameters_on_meta(), warnings.catch_warnings(action="ignore"):
+            part = build()
+            modules = part.module.modules() if isinstance(part.module, torch.nn.Module) else ()
+            kept = [x for module in modules for x in (*vars(module).values(), *module.buffers(recurse=False))]
+            derived = any(isinstance(x, torch.Tensor) and x.is_meta for x in (*kept, *part.args))
+            if not derived and not isinstance(part.module, torch.jit.ScriptModule):
+                return part
+    return build()
 
 
 def _found(request: Request) -> Part | Repository:
@@ -64,11 +86,11 @@ def _found(request: Request) -> Part | Repository:
     if path.is_dir() or (scheme.lower() == "hf" and name):
         where = str(path) if path.is_dir() else str(Path(name).expanduser()) if name[0] == "~" else name
         repository = Repository(where, trust_code=request.trust_code)
-        if repository.timm_name:
-            return vision.timm_model(repository.timm_name, pretrained=request.pretrained)
-        return repository
+        if not repository.timm_name:
+            return repository
+        scheme, name = "timm", repository.timm_name
     if scheme.lower() in _LIBRARIES:
-        return _LIBRARIES[scheme.lower()](name, pretrained=request.pretrained)
+        return _built(lambda: _LIBRARIES[scheme.lower()](name, pretrained=request.pretrained), request)
     source, colon, name = (part.strip() for part in text.rpartition(":"))
     if path.suffix == ".py" and path.is_file():
         raise ExportError(f"Say which name in {text!r} is the model, as in {text + ':build'!r}.")
@@ -77,25 +99,27 @@ def _found(request: Request) -> Part | Repository:
     if not source or not all(map(str.isidentifier, name.removesuffix("()").split("."))):
         hint = f" For a model on the hub, write 'hf:{text}'." if text.count("/") == 1 else ""
         raise ExportError(f"{text!r} is no file, and does not name a model. Give {_FORMS}.{hint}")
-    return _from_code(source, name.removesuffix("()"))
+    return _from_code(source, name.removesuffix("()"), request)
 
 
-def _from_code(source: str, name: str) -> Part:
+def _from_code(source: str, name: str, request: Request) -> Part:
     """The name is a model, a function of tensors, or what makes a model or `(model, args)` from no arguments."""
     module = _imported(source)
     try:
-        model: Any = functools.reduce(getattr, name.split("."), module)
+        named: Any = functools.reduce(getattr, name.split("."), module)
     except AttributeError:
         raise ExportError(f"{source!r} has no {name!r}. {suggestion(name, dir(module))}") from None
-    if isinstance(model, type) or (
-        callable(model) and not isinstance(model, torch.nn.Module) and _needs_nothing(model)
-    ):
+    makes = isinstance(named, type) or (not isinstance(named, torch.nn.Module) and _needs_nothing(named))
+
+    def build() -> Part:
         with failing_as(f"{name}() in {source!r} failed"):
-            model = model()
-    model, args = model if isinstance(model, tuple) and len(model) == 2 else (model, ())
-    if not callable(model) and not isinstance(model, torch.export.ExportedProgram):
-        raise ExportError(f"{name!r} in {source!r} gives a {type(model).__name__}, and not a module or a function.")
-    return Part(model, args if isinstance(args, tuple) else (args,))
+            made = named() if makes else named
+        model, args = made if isinstance(made, tuple) and len(made) == 2 else (made, ())
+        if not callable(model) and not isinstance(model, torch.export.ExportedProgram):
+            raise ExportError(f"{name!r} in {source!r} gives a {type(model).__name__}, and not a module or a function.")
+        return Part(model, args if isinstance(args, tuple) else (args,))
+
+    return _built(build, request)
 
 
 def _needs_nothing(function: Any) -> bool:

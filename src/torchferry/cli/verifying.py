@@ -27,15 +27,14 @@ def verify(terminal: Terminal, request: Request, file: OnnxFile) -> None:
             raise ExportError(
                 f"{port.name!r} in {str(file.path)!r} is of the type {port.dtype}, which cannot be compared."
             )
-    with terminal.working(f"Loading {request.model}"):
-        part = max(models.load(request), key=lambda part: len({x.name for x in file.inputs} & part.axes.keys()))
+    with models.loaded(terminal, request) as parts, terminal.working(f"Comparing {file.path} with the model"):
+        part = max(parts, key=lambda part: len({port.name for port in file.inputs} & part.axes.keys()))
         if not (part.args or part.kwargs or isinstance(part.model, torch.export.ExportedProgram)):
             part = examples.part_from(part.model, request._replace(specs=list(map(_spec_of, file.inputs))))
-    try:
-        with terminal.working(f"Comparing {file.path} with the model"):
+        try:
             found = _compared(part, file)
-    except Mismatch as error:
-        raise Failure(Exit.mismatch, error) from None
+        except Mismatch as error:
+            raise Failure(Exit.mismatch, error) from None
     terminal.report["verification"] = as_data(found)
     terminal.line(f"{file.path} matches the model.", "bold green")
     terminal.line(found)

@@ -41,7 +41,16 @@ class Part:
             "verify_inputs": self.more_inputs if verify else None,
         }
 
+    @property
+    def module(self) -> Any:
+        """The model, or the one that it is a method of."""
+        return getattr(self.model, "__self__", self.model)
+
     def cast(self, dtype: torch.dtype) -> None:
+        if not isinstance(self.module, torch.nn.Module):
+            raise ExportError(f"Only a torch.nn.Module can be cast, and the model is a {type(self.module).__name__}.")
+        self.module.to(dtype)
+
         def change(path: trees.Path, x: Any) -> Any:
             return x.to(dtype) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 

@@ -23,7 +23,10 @@ class Repository:
         if Path(name).is_dir() and not Path(name, "config.json").is_file():
             raise ExportError(f"The folder {name!r} has no config.json, so it holds no transformers model.")
         with failing_as(f"Cannot load {name!r}"):
-            self._settings = transformers.PreTrainedConfig.get_config_dict(name)[0]
+            self._settings = settings = transformers.PreTrainedConfig.get_config_dict(name)[0]
+            self._architecture = next(iter(settings.get("architectures") or ()), "AutoModel")
+            # The classes whose code the repository ships, and the Auto class that loads each.
+            self._shipped = {str(path).rpartition(".")[2]: auto for auto, path in settings.get("auto_map", {}).items()}
         self._untrained: list[str] = []  # Weights that the checkpoint lacks. They hold NaN, so that a use shows.
 
     @property
@@ -34,14 +37,13 @@ class Repository:
         return f"{'local-dir' if Path(self.name).is_dir() else 'hf-hub'}:{self.name}"
 
     def model(self, *, pretrained: bool, dtype: torch.dtype) -> Any:
-        transformers = self._transformers
-        architecture = next(iter(self._settings.get("architectures") or ()), "AutoModel")
-        shipped = {str(path).rpartition(".")[2]: auto for auto, path in self._settings.get("auto_map", {}).items()}
-        if not self._trust_code and shipped and self._settings.get("model_type") not in transformers.CONFIG_MAPPING:
+        transformers, name = self._transformers, str(self._architecture)
+        if self._trust_code:
+            name = self._shipped.get(name, name)
+        elif self._shipped and self._settings.get("model_type") not in transformers.CONFIG_MAPPING:
             raise ExportError(
                 f"{self.name!r} needs code from its repository. Read it, then pass --trust-code to run it."
             )
-        name = shipped.get(architecture, architecture) if self._trust_code else architecture
         with failing_as(f"Cannot load {self.name!r}"):
             config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=self._trust_code)
             kind = getattr(transformers, name, None)
