@@ -126,6 +126,15 @@ def test_a_terminal_shows_progress(monkeypatch):
     assert "Exporting and verifying [red].onnx" in run("export", "my model.py:double", *X, "-o", "[red].onnx").err
 
 
+def test_a_library_is_compiled_with_tvm():
+    tvm = pytest.importorskip("tvm")
+    assert "Verified" in run("export", "my model.py:double", *X, "-o", "m.so").out
+    machine = tvm.relax.VirtualMachine(tvm.runtime.load_module("./m.so"), tvm.cpu())
+    assert "only for ONNX" in refusal("export", "my model.py:double", *X, "-o", "m.so", "--opset", 11)
+    result = machine["main"](tvm.runtime.tensor(np.ones((5, 3), np.float32)))
+    assert (result if hasattr(result, "numpy") else result[0]).numpy().tolist() == [[2, 2, 2]] * 5
+
+
 def test_a_module_by_its_dotted_name():
     Path("ferried").mkdir()
     Path("ferried/nets.py").write_text(SOURCE)

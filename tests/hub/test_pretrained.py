@@ -77,6 +77,7 @@ def test_a_decoder_generates_with_its_cache():
     assert exported()["past_key_values.0.key"] == ["batch_size", 1, "past_sequence_length", 8]
     want = model.generate(torch.tensor([[5, 9, 7]]), do_sample=False, max_new_tokens=12, eos_token_id=None)
     assert EXAMPLE["greedy"]("m.onnx", [5, 9, 7], steps=12, end=None) == want[0].tolist()
+    assert "If" not in run("inspect", "m.onnx", "--json").report["operators"]
     run("verify", "hf:my model", "m.onnx")
     assert list(exported("hf:my model", "--no-cache")) == ["input_ids", "attention_mask"]
 
@@ -147,6 +148,11 @@ def test_timm_and_torchvision(name, build):
     assert batch == "batch_size"
     torch.testing.assert_close(outputs("m.onnx", x=x)["output"], model(x), atol=1e-4, rtol=1e-4)
     assert "Did you mean" in refusal("check", name + "x")
+
+
+def test_a_timm_repository_keeps_its_classifier():
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet", num_classes=7), "my model", safe_serialization=True)
+    assert outputs("m.onnx", x=torch.randn(1, *exported()["x"][1:]))["output"].shape == (1, 7)
 
 
 @pytest.mark.download

@@ -62,6 +62,7 @@ def export(
     dtype: DType = None,
     output_name: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Name the next output.")] = None,
     external_data: Annotated[bool | None, typer.Option(help="Weights in a second file. Default: past 2 GB.")] = None,
+    target: Annotated[str | None, typer.Option(metavar="JSON", help="For a library: TVM's target.")] = None,
     verify: Annotated[bool, typer.Option(help="Compare the file with the model at several sizes.")] = True,
     pretrained: Pretrained = True,
     cache: Cache = True,
@@ -73,7 +74,8 @@ def export(
         request = Request.of(model, inputs, weights, weights_key, dtype, pretrained, cache, trust_code)
         with terminal.working("Importing PyTorch"):
             from torchferry.cli import exporting
-        exporting.export(terminal, request, output, opset, output_name or [], external_data, verify)
+        options = {"opset_version": opset, "external_data": external_data, "target": target}
+        exporting.export(terminal, request, output, output_name or [], verify, options)
 
 
 @app.command()

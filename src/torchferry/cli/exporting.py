@@ -32,24 +32,24 @@ def export(
     terminal: Terminal,
     request: Request,
     output: Path,
-    opset: int | None,
     output_names: list[str],
-    external_data: bool | None,
     verify: bool,
+    of_format: dict[str, Any],
 ) -> None:
+    """`of_format` holds the options that only one kind of file takes, with None for those not given."""
+    of_format = {name: x for name, x in of_format.items() if x is not None}
     compiled = output.suffix.lower() in _LIBRARIES
-    if compiled and (opset is not None or external_data is not None):
-        raise ExportError("--opset and --external-data are for ONNX files, and this is a library.")
-    _check_opset(opset)
+    if any(compiled != (name == "target") for name in of_format):
+        raise ExportError("--opset and --external-data are only for ONNX files, and --target is only for a .so file.")
+    _check_opset(of_format.get("opset_version"))
     _check_destination(output, request)
     terminal.report["files"] = []
     with models.loaded(terminal, request) as parts:
         for part in parts:
             path = (output.with_suffix(f".{part.role}{output.suffix}") if part.role else output).expanduser()
             options = part.options(verify) | {"f": path, "output_names": None if part.role else output_names}
-            options |= {} if compiled else {"opset_version": opset, "external_data": external_data}
             with terminal.working(f"Exporting {'and verifying ' * verify}{path}"), _outcomes(part):
-                result = (torchferry.to_tvm if compiled else torchferry.export)(part.model, **options)
+                result = (torchferry.to_tvm if compiled else torchferry.export)(part.model, **options, **of_format)
             facts = _show_library(terminal, path) if compiled else _show_onnx(terminal, path)
             terminal.line(result.verification or "Not verified.")
             terminal.report["files"].append(facts | {"verification": as_data(result.verification)})

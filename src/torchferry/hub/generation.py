@@ -43,6 +43,14 @@ def decoder(model: Any) -> Part:
         inputs |= {keyword: _shortened(filled, past), "use_cache": True}
         return {name: x for name, x in inputs.items() if name in parameters}
 
+    def with_whole_mask(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The mask covers old and new tokens. Saying so saves the graph an If that pads a short one."""
+        rows, new = kwargs["input_ids"].shape
+        past = next(iter(_cached(kwargs[keyword]).values())).shape[-2]
+        return args, kwargs | {"attention_mask": kwargs["attention_mask"].reshape(rows, past + new)}
+
+    if "attention_mask" in parameters:
+        model.register_forward_pre_hook(with_whole_mask, with_kwargs=True)
     example, *others = (step(*sizes) for sizes in _STEPS)
     lengths = {"input_ids": SEQUENCE, "attention_mask": "total_sequence_length", "position_ids": SEQUENCE}
     axes = {name: {0: BATCH, 1: length} for name, length in lengths.items() if name in example}

@@ -32,7 +32,7 @@ class Repository:
     @property
     def timm_name(self) -> str | None:
         """timm keeps its models on the same hub, with a config of its own."""
-        if "model_type" in self._settings or "pretrained_cfg" not in self._settings:
+        if "architectures" in self._settings or "pretrained_cfg" not in self._settings:
             return None
         return f"{'local-dir' if Path(self.name).is_dir() else 'hf-hub'}:{self.name}"
 

@@ -68,7 +68,7 @@ def _text(config: Any, processors: Processors, variant: int) -> Batch:
 
 def _images(config: Any, processors: Processors, variant: int) -> Batch:
     if (processor := processors("AutoImageProcessor")) is not None:
-        pixels = torch.randint(256, (2 + variant, *((240, 320, 3), (330, 250, 3))[variant]), dtype=torch.uint8)
+        pixels = torch.randint(256, (2 + variant, *((240, 260, 3), (270, 240, 3))[variant]), dtype=torch.uint8)
         return dict(processor(images=list(pixels.numpy()), return_tensors="pt"))
     config = getattr(config, "vision_config", None) or getattr(config, "encoder", None) or config
     size = np.broadcast_to(getattr(config, "image_size", 224), 2).tolist()
