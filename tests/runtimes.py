@@ -54,12 +54,14 @@ def compare(runtime, path, names, cases):
 
 
 class First(nn.Module):
+    """The first entry of a model's dict of results. With names, the arguments go by keyword."""
+
     def __init__(self, inner, *names):
         super().__init__()
         self.inner, self.names = inner, names
 
     def forward(self, *args):
-        result = self.inner(**dict(zip(self.names, args, strict=True)))
+        result = self.inner(**dict(zip(self.names, args, strict=True))) if self.names else self.inner(*args)
         return next(iter(result.values()))
 
 
@@ -69,7 +71,7 @@ def vision(library, name, size=224, **options):
         import torchvision
 
         model = (timm.create_model if library == "timm" else torchvision.models.get_model)(name, **options)
-        return First(model, "x") if "weights_backbone" in options else model
+        return First(model) if "weights_backbone" in options else model
 
     return build, lambda batch, length: (torch.randn(batch, 3, size, size),), {0: "batch"}
 
@@ -79,7 +81,8 @@ def text(kind, head="AutoModel", *more_inputs, **options):
         import transformers
 
         sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
-        config = transformers.AutoConfig.for_model(kind, vocab_size=300, use_cache=False, **sizes, **options)
+        tokens = {"vocab_size": 300, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+        config = transformers.AutoConfig.for_model(kind, use_cache=False, **tokens, **sizes, **options)
         model = getattr(transformers, head).from_config(config, dtype=torch.float32)
         return First(model, "input_ids", "attention_mask", *more_inputs)
 
@@ -91,6 +94,32 @@ def text(kind, head="AutoModel", *more_inputs, **options):
     return build, inputs, {0: "batch", 1: "seq"}
 
 
+def encoder(kind, name, shape, axes, part=lambda model: model, **options):
+    """A transformers model of one float input. `shape` takes the batch size and a length."""
+
+    def build():
+        import transformers
+
+        sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+        config = transformers.AutoConfig.for_model(kind, **sizes, **options)
+        return First(part(transformers.AutoModel.from_config(config, dtype=torch.float32)), name)
+
+    return build, lambda batch, length: (torch.randn(shape(batch, length)),), axes
+
+
+class Recurrent(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.layers = kind(8, 16, num_layers=2, batch_first=True, bidirectional=True)
+
+    def forward(self, x):
+        return self.layers(x)[0]
+
+
+def sequence(build):
+    return build, lambda batch, length: (torch.randn(batch, length, 8),), {0: "batch", 1: "seq"}
+
+
 MODELS = {
     **{
         name: vision("torchvision", name)
@@ -100,10 +129,35 @@ MODELS = {
     "vit_tiny": vision("timm", "vit_tiny_patch16_224", depth=2),
     "swin_tiny": vision("timm", "swin_tiny_patch4_window7_224", depths=(2, 2, 2, 1), embed_dim=24),
     "lraspp": vision("torchvision", "lraspp_mobilenet_v3_large", 128, weights_backbone=None),
+    "deeplabv3": vision("torchvision", "deeplabv3_mobilenet_v3_large", 128, weights_backbone=None),
+    "mobilevit_xxs": vision("timm", "mobilevit_xxs", 128),
+    "lstm": sequence(lambda: Recurrent(nn.LSTM)),
+    "gru": sequence(lambda: Recurrent(nn.GRU)),
+    "transformer_layer": sequence(lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)),
+    "clip_vision": encoder("clip_vision_model", "pixel_values", lambda batch, _: (batch, 3, 224, 224), {0: "batch"}),
+    "wav2vec2": encoder(
+        "wav2vec2",
+        "input_values",
+        lambda batch, n: (batch, 400 * n),
+        {0: "batch", 1: "samples"},
+        conv_dim=[32] * 7,
+        mask_time_prob=0.0,
+    ),
+    "whisper_encoder": encoder(
+        "whisper",
+        "input_features",
+        lambda batch, _: (batch, 80, 100),
+        {0: "batch"},
+        lambda model: model.encoder,
+        max_source_positions=50,
+        decoder_attention_heads=4,
+    ),
+    "deberta_v2": text("deberta-v2", relative_attention=True, pos_att_type=["c2p", "p2c"]),
     "bert": text("bert"),
     "roberta": text("roberta"),
     "gpt2": text("gpt2", "AutoModelForCausalLM"),
     "llama": text("llama", "AutoModelForCausalLM", num_key_value_heads=2),
+    "qwen3": text("qwen3", "AutoModelForCausalLM", num_key_value_heads=2, head_dim=16),
     "t5": text("t5", "AutoModel", "decoder_input_ids", d_kv=16, d_ff=96, num_decoder_layers=2),
 }
 

@@ -90,6 +90,11 @@ def _grid_sample(opset: int, node: Node, mode: str, **attrs: Any) -> Attributes:
     return attrs | {"mode": f"bi{mode}" if opset < 20 and mode != "nearest" else mode}
 
 
+def _hard_sigmoid(opset: int, node: Node, alpha: float, beta: float) -> Attributes:
+    """Where the default beta is written out, OpenCV reads any product with the result as HardSwish."""
+    return {"alpha": alpha} if beta == 0.5 else {"alpha": alpha, "beta": beta}
+
+
 def _roi_align(opset: int, node: Node, **attrs: Any) -> Attributes:
     return {name: attr for name, attr in attrs.items() if opset >= 16 or name != "coordinate_transformation_mode"}
 
@@ -99,6 +104,7 @@ _CHANGES: dict[str, Callable[..., Attributes]] = {
     "AveragePool": _pool,
     "Expand": _expand,
     "GridSample": _grid_sample,
+    "HardSigmoid": _hard_sigmoid,
     "MaxPool": _pool,
     "Pad": _pad,
     "Reshape": _reshape,
