@@ -32,11 +32,12 @@ def measure(model, folder, **options):
             samples.append(private_memory())
 
     threading.Thread(target=watch, daemon=True).start()
-    start, ids = time.perf_counter(), torch.randint(1000, (2, 16))
+    start, used, ids = time.perf_counter(), time.process_time(), torch.randint(1000, (2, 16))
     result = torchferry.export(model, ids, folder / "m.onnx", dynamic_shapes=({0: "batch", 1: "seq"},), **options)
     done.set()
     size = sum(file.stat().st_size for file in folder.glob("m.onnx*"))
-    print(f"{size / 1e9:.2f} GB in {time.perf_counter() - start:.1f} s, {(max(samples) - samples[0]) >> 20} MB extra")
+    seconds = f"{time.perf_counter() - start:.1f} s ({time.process_time() - used:.1f} s of CPU)"
+    print(f"{size / 1e9:.2f} GB in {seconds}, {(max(samples) - samples[0]) >> 20} MB extra")
     print(result.verification)
 
 

@@ -1,7 +1,10 @@
 """Models on the meta device, exported with the weights of a checkpoint."""
 
 import json
+import os
+import sys
 
+import psutil
 import pytest
 import torch
 import transformers
@@ -176,3 +179,16 @@ def test_a_sharded_transformers_checkpoint(tmp_path):
         model = transformers.LlamaForCausalLM(config)
     result = torchferry.export(model, IDS, weights=tmp_path, dynamic_shapes=({0: "batch", 1: "seq"},))
     assert_same(result(IDS[0].T), eager(real, (IDS[0].T,)))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a sparse file")
+def test_a_file_larger_than_memory_is_mapped(tmp_path):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    header = json.dumps({"huge": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    with (tmp_path / "sparse").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.seek(size - 1, os.SEEK_CUR)
+        file.write(b"\7")
+    huge = read_safetensors(tmp_path / "sparse")["huge"]
+    (tmp_path / "sparse").unlink()
+    assert huge.shape == (size,) and huge[-2:].tolist() == [0, 7]

@@ -29,6 +29,15 @@ def bias_into_gemm(g: Rewriter, product: Node, a: Value, b: Value, c: Value | No
     return g.Gemm(a, b, bias, **product.attrs) if never_empty(a.shape[1 - product.attrs.get("transA", 0)]) else None
 
 
+@rule(op.Add(op.MatMul(node="product"), "bias"))
+def bias_as_vector(g: Rewriter, product: Node, bias: Value) -> Value | None:
+    """Runtimes fuse MatMul with a bias only in this form."""
+    (y,) = product.outputs
+    if not (1 < bias.rank <= y.rank and set(bias.shape[:-1]) == {1} and g.owns(bias)):
+        return None
+    return y + bias.reshape(bias.shape[-1])
+
+
 @rule(
     *(
         op.Reshape(Pattern(name, op.Reshape("x"), "w", "bias", node="product", sole=True), shape="shape")
