@@ -198,6 +198,11 @@ def test_a_folder_in_place_of_the_data_file(tmp_path, models):
     assert which(tmp_path / "m.onnx", models) == 0
 
 
+def test_a_name_that_onnx_cannot_hold(tmp_path, models):
+    with pytest.raises(torchferry.ExportError, match="UTF-8"):
+        torchferry.export(models[0], X, os.fsencode(tmp_path) + b"/\xff.onnx", external_data=True, verify=False)
+
+
 def test_a_file_object_leaves_no_temporary_files(tmp_path, models, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     torchferry.export(models[0], X, file := io.BytesIO())

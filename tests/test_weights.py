@@ -170,6 +170,14 @@ def test_tensors_are_read_as_the_library_wrote_them(tmp_path):
     torch.testing.assert_close(read_safetensors(saved(tmp_path, state)), state, rtol=0, atol=0)
 
 
+def test_a_tensor_at_an_odd_offset(tmp_path):
+    model = nn.Embedding(10, 6)
+    header = json.dumps({"weight": {"dtype": "F32", "shape": [10, 6], "data_offsets": [0, 240]}}).encode().ljust(99)
+    (tmp_path / "odd").write_bytes((99).to_bytes(8, "little") + header + model.weight.detach().numpy().tobytes())
+    result = torchferry.export(nn.Embedding(10, 6, device="meta"), IDS, weights=tmp_path / "odd")
+    assert_same(result(*IDS), eager(model, IDS))
+
+
 def test_a_sharded_transformers_checkpoint(tmp_path):
     sizes = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = transformers.LlamaConfig(vocab_size=20, tie_word_embeddings=True, use_cache=False, **sizes)

@@ -32,6 +32,8 @@ def path_of(destination: Any) -> Path | None:
         path = Path(os.fsdecode(destination)).expanduser().resolve()
         if not path.parent.is_dir():
             raise ExportError(f"Cannot write {str(path)!r}: its folder does not exist.")
+        if str(path).encode(errors="ignore").decode() != str(path):
+            raise ExportError(f"Cannot write {str(path)!r}: ONNX needs a path that is valid UTF-8.")
         if path.exists() and not path.is_file():
             raise ExportError(
                 f"Cannot write {str(path)!r}: it is a folder or a device. Name a file, or pass a file object."
@@ -66,6 +68,7 @@ def scratch(beside: Path | None = None) -> Iterator[Path]:
 def staged(destination: Destination, redirect: Redirect | None = None) -> Iterator[Path]:
     """Yield a path in a new folder. If no error comes, what was written there goes to the destination."""
     path = path_of(destination)
+    what = repr(str(path)) if path else f"a draft of the model in {tempfile.gettempdir()!r}"
     try:
         with scratch(path) as folder:
             draft = folder / (path.name if path else "model.onnx")
@@ -73,10 +76,10 @@ def staged(destination: Destination, redirect: Redirect | None = None) -> Iterat
             if path:
                 _commit(draft, path, redirect)
             elif destination is not None:
+                what = "the model to f"
                 with draft.open("rb") as source:
                     shutil.copyfileobj(source, destination)  # type: ignore[arg-type]
     except OSError as error:
-        what = repr(str(path)) if path else f"the model, by way of {tempfile.gettempdir()!r}"
         raise ExportError(f"Cannot write {what}: {error.strerror or error}.") from error
 
 
