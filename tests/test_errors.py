@@ -1,12 +1,13 @@
 """A failed export names each blocker's line, and leaves nothing behind."""
 
+import logging
 import pickle
 import random
 
 import numpy as np
 import pytest
 import torch
-from harness import check
+from harness import check, operators
 from torch import nn
 
 import torchferry
@@ -57,12 +58,25 @@ def test_numpy_on_constants_is_fine():
         lambda x: torch.tensor(np.asarray(x) * 2),
         lambda x: x * float(f"{x.sum():.2f}"),
         lambda x: x * int(str(x.shape[0])),
+        lambda x: x * len(str(x)),
         lambda x: torch.tensor(np.from_dlpack(x)),
     ],
 )
 def test_nothing_is_frozen_silently(model):
     with pytest.raises(ExportError):
-        torchferry.export(model, R(2), dynamic_shapes=[{0: "n"}])
+        torchferry.export(model, R(2), dynamic_shapes=[{0: "n"}], verify=False)
+
+
+def test_messages_freeze_nothing(capsys):
+    def model(x):
+        print(x.shape, x, f"{x.sum():.1f} over {len(x):3d}")
+        logging.getLogger(__name__).warning("%s rows", x.shape[0])
+        message = f"bad shape {x.shape}"
+        torch._assert(x.shape[1] == 2, message)
+        return x + 1
+
+    assert operators(check(model, torch.ones(3, 2), R(5, 2))) == ["Add"]
+    assert "6.0 over   3" in capsys.readouterr().out
 
 
 def test_a_failed_export_leaves_the_old_file_and_no_other(tmp_path):

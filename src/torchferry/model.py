@@ -62,6 +62,12 @@ class Model:
         """Objects that a run can change, and that no Python variable or attribute leads to."""
         return ()
 
+    def meet(self, module: nn.Module) -> None:
+        """Borrow a module that a running function turns out to use."""
+        if module not in self.paths:
+            with without_modes():
+                self._keep_state(self._adopt(module, type(module).__name__))
+
     def protect(self, tensor: torch.Tensor) -> None:
         """Call before writing to one of the user's tensors. The run's end puts its contents back."""
         if id(tensor) not in self.written:
@@ -101,9 +107,7 @@ class Model:
 
         def before(module: nn.Module, args: Any) -> None:
             if threading.get_ident() == thread:
-                if module not in self.paths:
-                    with without_modes():
-                        self._keep_state(self._adopt(module, type(module).__name__))
+                self.meet(module)
                 entering(self.paths[module])
 
         def after(module: nn.Module, args: Any, output: Any) -> None:

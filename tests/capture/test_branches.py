@@ -29,6 +29,7 @@ NUMBERS = {
     "round": lambda x: x[: round(x.shape[0] / 2)],
     "min_max": lambda x: x[: min(x.shape[0], 3)] * max(x.shape[0], 5),
     "min_of_tensors": lambda x: x[max((x > 0).sum() - 4, 0) : min((x < 9).sum(), len(x))],
+    "range": lambda x: x[:, 0] * torch.tensor(list(range(len(x)))) + torch.tensor(range(1, len(x) + 1)),
     "sqrt": lambda x: x / math.sqrt(x.shape[0]),
     "power": lambda x: x * x.shape[0] ** -0.5,
     "ceil": lambda x: x[: math.ceil(x.shape[0] / 3)],

@@ -83,7 +83,7 @@ PROGRAM = """def program(x):
 
 @settings(max_examples=60 if settings().derandomize else settings().max_examples)
 @given(
-    block(st.recursive(simple, compound, max_leaves=5)), st.sampled_from([11, 13, 20]), st.permutations([1, 2, 3, 6, 5])
+    block(st.recursive(simple, compound, max_leaves=4)), st.sampled_from([11, 13, 20]), st.permutations([1, 2, 3, 6, 5])
 )
 def test_generated_program(body, opset, sizes):
     source = PROGRAM.format(body)

@@ -223,6 +223,18 @@ class Experts(nn.Module):
         return out
 
 
+def test_experts_that_are_found_by_name():
+    named = nn.ModuleDict({f"expert_{n}": nn.Linear(12, 2) for n in range(12)})
+
+    def model(x):
+        out = x.new_zeros(len(x), 2)
+        for (e,) in (x.sum(0) > 0).nonzero():
+            out += named[f"expert_{e}"](x)
+        return out
+
+    check(model, R(3, 12), R(1, 12), R(4, 12).abs(), -R(2, 12).abs())
+
+
 @pytest.mark.parametrize("style", ["all", "list", "tensor", "stacked"])
 def test_experts_that_the_example_leaves_idle(style):
     picks = ([0, 1, 1], [4, 2, 3, 4], [2], [0, 1, 2, 3, 4])

@@ -21,6 +21,7 @@ _MUST_AGREE: dict[str, Callable[..., tuple[Dim, Dim]]] = {
     "Conv": lambda x, w, group, **_: (x.shape[1], w.shape[1] * group),
 }
 _MOST_CASES = 8  # A number with no more values than this may be tried at each.
+_MOST_KEYS = 256
 
 
 @dataclass(frozen=True)
@@ -92,8 +93,7 @@ class CaptureBuilder(Builder):
             return size
         cache = self.example.cache
         if cache.get(size) is None:
-            value = dims.substitute(size, self.example.sizes)
-            cache[size] = value if isinstance(value, int) else None
+            cache[size] = dims.value_at(size, self.example.sizes)
         return cache[size]
 
     def note_sizes(self, value: Value, real: tuple[int, ...]) -> None:
@@ -183,7 +183,7 @@ class CaptureBuilder(Builder):
             low, high = (middle, high) if self.decide(dims.ge(size, middle)) else (low, middle - 1)
         return low
 
-    def by_cases(self, size: Dim) -> int | None:
+    def by_cases(self, size: Dim, most: int = _MOST_CASES) -> int | None:
         """A size's value, by branching, if it has only a few."""
         if isinstance(size, int) or not self.top or self.rehearsing:
             return self._seen(size)
@@ -192,11 +192,18 @@ class CaptureBuilder(Builder):
         if low == high or (len(switches) <= 3 and all(dims.interval(x) == (0, 1) for x in switches.values())):
             chosen = {atom: int(self.decide(x)) for atom, x in switches.items()} if low < high else {}
             return self._seen(size.map(chosen.__getitem__)) if chosen else int(low)
-        return self.pick(size, int(low), int(high)) if high - low < _MOST_CASES else None
+        return self.pick(size, int(low), int(high)) if high - low < most else None
 
     def fixed(self, size: Dim) -> int:
         value = self.by_cases(size)
         return self.freeze(size) if value is None else value
+
+    def written(self, size: Dim) -> int:
+        """A size that is made into text. Unless that is only a message, it may be a key such as f"expert_{n}"."""
+        if isinstance(size, int) or not self.top or sites.only_reports(self.top):
+            return self._seen(size)
+        value = self.by_cases(size, _MOST_KEYS)
+        return self.freeze(size, "is made into text here") if value is None else value
 
     def freeze(self, size: Dim, obstacle: str = "is used as a plain number here", place: Place | None = None) -> int:
         value = self._seen(size)

@@ -12,8 +12,10 @@ from typing import Any
 import torch
 
 from torchferry import torch_private
+from torchferry.capture import sites
 from torchferry.capture.conditions import CaptureBuilder, Place
 from torchferry.graph import Dim, DType, Value, dims
+from torchferry.graph.indices import index_range
 
 
 class Number:
@@ -21,6 +23,7 @@ class Number:
 
     shape_env = expr = constant = None
     g: CaptureBuilder
+    hint: Any
 
     def is_int(self) -> bool:
         return type(self) is Integer
@@ -42,6 +45,10 @@ class Number:
 
     def is_constant(self) -> bool:
         return False
+
+    def str(self) -> Any:
+        """For the messages of PyTorch's C++."""
+        return repr(self.hint)
 
     def wrapped(self) -> Any:
         kind: Any = torch.SymInt if self.is_int() else torch.SymBool if self.is_bool() else torch.SymFloat
@@ -106,9 +113,7 @@ class Integer(Number):
         self.g.freeze(self.size, place=place)
 
     def _graph_repr(self) -> Any:
-        return repr(self.hint)
-
-    str = _graph_repr
+        return repr(type(self.hint)(self.g.written(self.size)))
 
     add, sub, mul, neg, pos = map(_integer, (operator.add, operator.sub, operator.mul, operator.neg, lambda a: a))
     mod, floordiv, int_floordiv = map(_integer, (operator.mod, dims.floordiv, dims.floordiv))
@@ -248,9 +253,9 @@ class Real(Number):
         return bool(self.ne(self.wrap_float(0.0)).bool_())
 
     def _graph_repr(self) -> Any:
+        if self.g.top and not sites.only_reports(self.g.top):
+            self.freeze(self.g.place())
         return repr(self.hint)
-
-    str = _graph_repr
 
     def _is_dyadic(self) -> bool:
         """Whether float arithmetic on it is free of rounding, for sizes that fit in memory."""
@@ -320,7 +325,8 @@ class Real(Number):
 
 
 def read_size(g: CaptureBuilder, value: Value, example: int, low: float = -math.inf) -> Dim:
-    size = g.as_size(value, low)
+    lowest, highest = index_range(value)
+    size = g.as_size(value, max(low, lowest), highest)
     if isinstance(size, dims.Expr) and isinstance(size.atom, dims.Symbol):
         g.example.sizes.setdefault(size.atom, int(example) or g.example.lowest)
     return size

@@ -25,6 +25,8 @@ _PLUMBING = (
 )
 _LIBRARIES = (TORCH, *_PLUMBING)
 _CONVERTED = os.path.join(_OURS, "capture", "control", "higher_order.py")  # Ours, but treated as a model's code.
+_REPORTING = ("logging", "warnings", "traceback", "pdb", "bdb", "_pytest")
+_PYTHON = tuple(os.path.join(os.path.dirname(os.__file__), name) for name in ("pprint", "reprlib", "dataclasses"))
 _TRUTH_TESTS = ("JUMP_IF", "POP_JUMP", "TO_BOOL")
 Position = tuple[int, int, int, int]
 
@@ -139,6 +141,38 @@ def checked_test(frame: FrameType) -> ast.expr | None:
             if isinstance(statement, ast.If) and (_raises(statement.body) or _raises(statement.orelse)):
                 return statement.test
     return None
+
+
+def only_reports(top: FrameType | None) -> bool:
+    """Whether the text that is being made goes into an error, a log or a print, and nowhere else."""
+    stack = list(frames(top))
+    if any(frame.f_globals.get("__name__", "").partition(".")[0] in _REPORTING for frame in stack):
+        return True
+    frame = next(
+        (frame for frame in stack if is_users(frame) and not frame.f_code.co_filename.startswith(_PYTHON)), None
+    )
+    if frame is None or any(isinstance(node, ast.Raise | ast.Assert) for inner in stack for node in enclosing(inner)):
+        return True
+    path = enclosing(frame)
+    statement = next((node for node in reversed(path) if isinstance(node, ast.stmt)), None)
+    if isinstance(statement, ast.Assign) and isinstance(name := statement.targets[0], ast.Name):
+        statements = (node for node in ast.walk(path[0]) if isinstance(node, ast.stmt) and not hasattr(node, "body"))
+        return all(_is_report(node) for node in statements if node is not statement and _mentions(node, name.id))
+    return _is_report(statement)
+
+
+def _is_report(statement: ast.stmt | None) -> bool:
+    """A `raise`, an `assert`, or a call that is given text and whose result is dropped."""
+    if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
+        return not any(
+            isinstance(node, ast.Subscript) and any(isinstance(x, ast.JoinedStr) for x in ast.walk(node))
+            for node in ast.walk(call)
+        )
+    return isinstance(statement, ast.Raise | ast.Assert)
+
+
+def _mentions(statement: ast.stmt, name: str) -> bool:
+    return any(isinstance(x, ast.Name) and x.id == name and isinstance(x.ctx, ast.Load) for x in ast.walk(statement))
 
 
 def settled_by_later_operand(frame: FrameType) -> bool | None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from torchferry import torch_private
+from torchferry.capture import sites
 from torchferry.capture.aliasing import Slot
 from torchferry.capture.conditions import CaptureBuilder
 from torchferry.capture.numbers import symbolic_size
@@ -128,12 +129,15 @@ class Traced(torch.Tensor):
         return int(super().__len__())
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        top = self.recorder.g.top
+        real = (
+            self.slot.real if not top or sites.only_reports(top) else self._leave_graph("A tensor is made into text.")
+        )
         with torch_private.without_modes():
-            return repr(self.slot.real)
+            return repr(real)
 
     def __format__(self, spec: str) -> str:
-        with torch_private.without_modes():
-            return format(self.slot.real, spec)
+        return format(self.item(), spec) if not self.ndim else format(repr(self), spec)
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self.clone()

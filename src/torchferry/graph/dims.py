@@ -8,8 +8,9 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from torchferry.graph.bounds import interval, nonnegative
 from torchferry.graph.polynomial import (
@@ -227,13 +228,34 @@ def substitute(dim: Dim, values: Mapping[Symbol, Dim]) -> Dim:
     return of_dim(dim)
 
 
+_ON_INTEGERS: dict[str, Callable[..., int]] = {
+    "floordiv": operator.floordiv,
+    "min": min,
+    "max": max,
+    "nonnegative": lambda a: int(a >= 0),
+    "zero": lambda a: int(a == 0),
+    "broadcast": lambda *sizes: next((size for size in sizes if size != 1), 1),
+}
+
+
 def value_at(dim: Dim, values: Mapping[Symbol, int]) -> int | None:
-    """None if a symbol has no value, or a divisor is zero."""
+    """None if a symbol has no value, or a divisor is zero. Many times as fast as `substitute`."""
+    done: dict[Atom, int] = {}
+
+    def of_atom(atom: Any) -> int:
+        if atom not in done:
+            done[atom] = (
+                values[atom] if isinstance(atom, Symbol) else _ON_INTEGERS[atom.function](*map(of_dim, atom.args))
+            )
+        return done[atom]
+
+    def of_dim(part: Dim) -> int:
+        return part if isinstance(part, int) else sum(c * math.prod(map(of_atom, m)) for m, c in part.terms.items())
+
     try:
-        value = substitute(dim, values)
-    except ZeroDivisionError:
+        return of_dim(dim)
+    except (KeyError, ZeroDivisionError):
         return None
-    return value if isinstance(value, int) else None
 
 
 def narrow(condition: Dim) -> None:

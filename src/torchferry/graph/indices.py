@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Sequence
 
@@ -72,6 +73,18 @@ def wrapped(index: Value, size: Dim) -> Value:
     if index.known is not None and (index.known < 0).all():
         return index + size
     return index.g.Where(index < 0, index + size, index)
+
+
+def index_range(value: Value) -> tuple[float, float]:
+    """Bounds on integers that are positions along an axis, such as the experts that a router chose."""
+    while value.node.op in _SELECTING or (value.node.op == "Unique" and value is value.node.outputs[0]):
+        value = value.node.needs()[0]
+    node = value.node
+    if node.op in ("NonZero", "ArgMax", "ArgMin") or (node.op == "TopK" and value is not node.outputs[0]):
+        shape = node.needs()[0].shape
+        sizes = shape if node.op == "NonZero" else [shape[node.attrs["axis"]]]
+        return 0, max((dims.interval(size)[1] for size in sizes), default=1) - 1
+    return -math.inf, math.inf
 
 
 def signed(index: Value, size: Dim) -> Value:

@@ -158,11 +158,14 @@ class Checker:
             return None
         if self._difference(self._eager(inputs), want):
             return f"{found}. The model itself gives different results for the same input"
-        modes = [OtherRounding(seed) for seed in (None, *range(_REROUNDINGS))]
-        tie_broken, *others = (self._try_eager(inputs, mode) for mode in modes)
-        rerounded = [x for x in others if x and len(x) == len(want)]
-        if tie_broken is None or self._difference(got, tie_broken, rerounded, steps=modes[-1].ties.met):
+        tie_broken = self._try_eager(inputs, OtherRounding(None))
+        if tie_broken is None:
             return found
+        if self._difference(got, tie_broken):
+            modes = [OtherRounding(seed) for seed in range(_REROUNDINGS)]
+            rerounded = [x for mode in modes if (x := self._try_eager(inputs, mode)) and len(x) == len(want)]
+            if self._difference(got, tie_broken, rerounded, steps=modes[-1].ties.met):
+                return found
         self.found.notes.append(f"Within what ties and rounding can change, {found}.")
         return None
 

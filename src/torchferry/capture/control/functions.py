@@ -94,7 +94,7 @@ def _range(*bounds: Any) -> Any:
     if not is_symbolic(bounds := tuple(map(number, bounds))):
         return NotImplemented
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
-    return Steps(torch.sym_max(-((start - stop) // step), 0), lambda index: start + index * step)
+    return Steps(torch.sym_max(-((start - stop) // step), 0), lambda index: start + index * step, numbers=True)
 
 
 def _zip(*columns: Any, strict: bool = False) -> Any:
@@ -113,6 +113,8 @@ def _over_steps(function: Callable[..., Any]) -> Callable[..., Any]:
 def _list(items: Any = ()) -> Any:
     if isinstance(items, DynamicList):
         return items.copy()
+    if isinstance(items, Steps) and items.numbers:
+        return DynamicList(items.item(torch.arange(items.count)), numbers=True)
     return DynamicList(items) if isinstance(items, Traced) and is_dynamic(items) else NotImplemented
 
 
@@ -150,6 +152,7 @@ def _rounded(function: Callable[[Any], Any], as_float: bool) -> Callable[..., An
 def _tensor(default: torch.dtype | None) -> Callable[..., Any]:
     def make(*args: Any, dtype: torch.dtype | None = default, device: Any = None, **_: Any) -> Any:
         data = args[0] if len(args) == 1 else None
+        data = _list(data) if isinstance(data, Steps) and data.numbers else data
         if (
             not (isinstance(data, list | tuple) or default is None)
             or isinstance(data, torch.Tensor)

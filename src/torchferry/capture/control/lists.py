@@ -14,8 +14,9 @@ from torchferry.errors import Unsupported
 class Steps:
     """What a loop can run over: a count, and a function from an index to an item."""
 
-    def __init__(self, count: Any, item: Callable[[Any], Any]) -> None:
+    def __init__(self, count: Any, item: Callable[[Any], Any], *, numbers: bool = False) -> None:
         self.count, self.item = count, item
+        self.numbers = numbers  # True for a range, whose `item` also takes a tensor of indices.
 
     def __len__(self) -> int:
         return int(self.count)

@@ -43,6 +43,7 @@ def converting(plan: Plan, installer: Installer, recorder: Recorder) -> Iterator
             restore.callback(setattr, kind, name, getattr(kind, name))
             setattr(kind, name, method)
         added: list[tuple[type, str, Any]] = [(kind, "__getattribute__", _attribute) for kind in SYMBOLIC]
+        added += [(kind, "__format__", _formatted) for kind in SYMBOLIC]
         added += [(torch.Tensor, name, _reader(name)) for name in ("numpy", "tolist")]
         for kind, name, method in [*added, (torch.Tensor, "data", _data_property())]:
             setattr(kind, name, method)
@@ -81,6 +82,11 @@ def _data_property() -> property:
             )
 
     return property(original.__get__, assign)
+
+
+def _formatted(number: Any, spec: str) -> str:
+    text, kind = repr(number), type(number.node.hint)
+    return format(text == "True" if kind is bool else kind(text), spec)
 
 
 def _attribute(number: Any, name: str) -> Any:

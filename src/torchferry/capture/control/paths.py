@@ -58,5 +58,7 @@ def paths_where(g: CaptureBuilder, holds: Dim) -> Iterator[Path]:
     if isinstance(holds, dims.Expr):
         for trial in itertools.islice(witnesses(holds, sizes, consistent), _WITNESSES_TRIED):
             yield Path(g, holds, Example(trial, speculative=True, lowest=g.example.lowest))
-    for lowest in (0, 1):  # Code that the example skips often handles a selection that is empty for the example.
-        yield Path(g, holds, Example(dict(sizes), speculative=True, lowest=max(lowest, g.example.lowest)))
+    yield Path(g, holds, Example(dict(sizes), speculative=True, lowest=g.example.lowest))
+    # Code that the example skips often handles a selection that is empty for the example.
+    filled = {symbol: size if symbol.name or symbol.is_condition else size or 1 for symbol, size in sizes.items()}
+    yield Path(g, holds, Example(filled, speculative=True, lowest=1))

@@ -95,7 +95,7 @@ def file_syntax(file: str) -> ast.Module | None:
     return _parsed("".join(linecache.getlines(file)))
 
 
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=32)
 def _parsed(source: str) -> ast.Module | None:
     try:
         return ast.parse(source) if source else None
@@ -142,6 +142,7 @@ def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
             yield from own_nodes(child)
 
 
+@functools.lru_cache(maxsize=1024)
 def is_generator(function: ast.AST) -> bool:
     return any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in own_nodes(function))
 
@@ -154,6 +155,7 @@ def is_choice(node: ast.AST) -> bool:
     return isinstance(node, ast.IfExp) and not binds_names(node)
 
 
+@functools.lru_cache(maxsize=4096)
 def exits(node: ast.AST, kinds: tuple[type, ...] = (ast.Return, ast.Break, ast.Continue)) -> bool:
     """Whether running a statement can leave the block that it stands in, other than by an error."""
     if isinstance(node, (*FUNCTIONS, ast.AsyncFunctionDef, ast.ClassDef, ast.expr)):

@@ -83,7 +83,9 @@ class State:
             self._holders[id(node)] += 1
             if self._holders[id(node)] > 1:
                 continue
-            lasting = lasting or isinstance(node, torch.nn.Module)
+            if isinstance(node, torch.nn.Module):
+                self.recorder.model.meet(node)
+                lasting = True
             holder = _contents_holder(node)
             if isinstance(node, types.FunctionType):
                 children: Any = [
