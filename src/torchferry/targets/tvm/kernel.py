@@ -18,6 +18,7 @@ from torchferry.targets.tvm import expressions as ex
 from torchferry.targets.tvm.expressions import Expression
 
 Index: TypeAlias = tuple[Dim, ...]
+_FIRST = [ex.number(0, "int64")]
 _WORTH_THREADS = 2**15  # Elements. Below this, waking the threads takes longer than the work.
 _TYPICAL_SIZE = 32  # What a dynamic size counts as, where only speed depends on it.
 
@@ -101,13 +102,15 @@ class Kernel:
         self._blocks[-1].statements.append(statement)
 
     def let(self, value: Expression, depth: int = -1) -> Expression:
-        if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm):
+        """Compute a value here, into a cell that LLVM turns into a register.
+
+        TVM would inline a bound variable into each use to analyse it, which takes time exponential in a chain's length.
+        """
+        if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm) or ex.element_of(value) == "bool":
             return value
-        # TVM's analysis of ranges fails on vectors, and can take minutes on indices. It does not look inside a call.
-        value = tirx.call_intrin(value.ty, "tirx.reinterpret", value)
-        variable = tirx.Var("v", value.ty)
-        self._blocks[depth].statements.append(tirx.Bind(variable, value))
-        return variable
+        cell = self._on_stack(str(value.ty.dtype), 1, depth)
+        self._blocks[depth].statements.append(tirx.BufferStore(cell, value, _FIRST))
+        return tirx.BufferLoad(cell, _FIRST)
 
     def once(self, key: Any, compute: Callable[[], Expression]) -> Expression:
         for block in self._blocks:
@@ -141,9 +144,15 @@ class Kernel:
 
     def local(self, dtype: DType, count: int = 1) -> Storage:
         storage = Storage(dtype)
-        self._locals[storage] = tirx.decl_buffer([count], ex.held_as(dtype), "local", scope="local", layout=None)
-        self.do(tirx.AllocBuffer(self._locals[storage]))
+        self._locals[storage] = self._on_stack(ex.held_as(dtype), count)
         return storage
+
+    def _on_stack(self, element: str, count: int, depth: int = -1) -> Any:
+        buffer = tirx.decl_buffer([count], element, "v", scope="local", layout=None)
+        self._blocks[depth].statements.append(
+            tirx.AllocBuffer(buffer, {"disable_lower_builtin": ex.number(1, "int32")})
+        )
+        return buffer
 
     def _buffer(self, storage: Storage) -> Any:
         if storage in self._locals:

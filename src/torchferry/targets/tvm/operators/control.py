@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import relax, tirx
 
 from torchferry.errors import Unsupported
 from torchferry.graph import Dim, DType, Graph, Value, dims
-from torchferry.graph.ir import Type
+from torchferry.graph.ir import Type, serials
 from torchferry.targets.tvm import expressions as ex
 from torchferry.targets.tvm.emitter import Emitter, emits
 from torchferry.targets.tvm.kernel import Storage, ravel
@@ -62,30 +62,61 @@ def _as(e: Emitter, values: Sequence[Value], tensors: Sequence[Tensor]) -> list[
     return [x.viewed(value.shape, x.order, lambda index: index) for value, x in zip(values, tensors, strict=True)]
 
 
-def _capture(e: Emitter, *graphs: Graph) -> None:
-    """What a subgraph reads is computed before it."""
-    for graph in graphs:
-        for value in graph.captured:
-            e.cheap(e.tensors[value])
+class _Function:
+    """A subgraph as a function of its own. TVM's planner of memory mixes up the tensors of nested blocks.
+
+    It takes a shape with every size that is known around it, the tensors that it reads from there, and then `own`.
+    """
+
+    def __init__(self, e: Emitter, name: str, read: Sequence[Tensor], own: Sequence[Any], result: Any) -> None:
+        memories = (e.cheap(tensor).memory for tensor in read)
+        storages = dict.fromkeys(memory[0] for memory in memories if memory and not memory[0].read)
+        self.e, self.result = e, result
+        self.variables = {symbol: tirx.Var(symbol.name or "n", "int64") for symbol in e.frame.variables}
+        self.handles = {storage: relax.Var("outer", _flat(storage.dtype)) for storage in storages}
+        sizes = relax.Var("sizes", relax.ShapeType(list(self.variables.values())))
+        self.parameters = [sizes, *self.handles.values(), *own]
+        declaration = relax.Function.create_empty(self.parameters, result, is_pure=False)
+        self.name = e.module.add_func(declaration.with_attr("serial", next(serials)), name)
+
+    def define(self, body: Callable[[], Any]) -> None:
+        with self.e.nested() as frame:
+            frame.variables, frame.handles = dict(self.variables), dict(self.handles)
+            function = relax.Function(self.parameters, self.e.finish(body()), self.result, is_pure=False)
+        self.e.module.update_func(self.name, self.e.module.normalize(function))
+
+    def __call__(self, *own: Any) -> Any:
+        e = self.e
+        e.flush()
+        sizes = relax.ShapeExpr([e.frame.variables[symbol] for symbol in self.variables])
+        return e.bind(relax.Call(self.name, [sizes, *map(e.handle, self.handles), *own]))
+
+
+def _either(e: Emitter, test: Any, *sides: Callable[[], Any]) -> Any:
+    blocks = []
+    for side in sides:
+        with e.nested():
+            blocks.append(e.finish(side()))
+    return e.bind(relax.If(test, *blocks))
 
 
 @emits("If")
 def branch(e: Emitter, condition: Tensor, *, then_branch: Graph, else_branch: Graph) -> list[Tensor]:
-    _capture(e, then_branch, else_branch)
-    border, sides = _Border(e, e.node.outputs), []
+    border = _Border(e, e.node.outputs)
+
+    def side(graph: Graph) -> _Function:
+        function = _Function(e, "branch", [e.tensors[value] for value in graph.captured], [], border.type)
+        function.define(lambda: border.send(e.run(graph)))
+        return function
+
     test = e.view(e.handle(e.storage(condition)), (), "bool")
-    for graph in (then_branch, else_branch):
-        with e.nested():
-            sides.append(e.finish(border.send(e.run(graph))))
-    return _as(e, e.node.outputs, border.receive(e.bind(relax.If(test, *sides))))
+    return _as(e, e.node.outputs, border.receive(_either(e, test, side(then_branch), side(else_branch))))
 
 
 @emits("Loop")
 def loop(e: Emitter, limit: Tensor | None, proceed: Tensor | None, *state: Tensor, body: Graph) -> list[Tensor]:
     """Relax has no loops, and a call for each round would overflow the stack. So the rounds form a binary tree."""
     node, scanned = e.node, body.outputs[1 + len(state) :]
-    limit = limit and e.cheap(limit)
-    _capture(e, body)
     if any(e.unknown(size) for value in scanned for size in value.shape):
         raise Unsupported("This loop stacks results whose sizes depend on the data.", "Give them fixed sizes.")
     rows = [dims.prod(value.shape) for value in scanned]
@@ -124,11 +155,19 @@ def loop(e: Emitter, limit: Tensor | None, proceed: Tensor | None, *state: Tenso
         ]
         return parcel(go, count + 1, [*results[: len(state)], *grown])
 
+    def subtree() -> Any:
+        """One round, and then two trees that are a level lower."""
+        after, lower = one_round(given), relax.ShapeExpr([level - 1])
+        return _either(e, level > 0, lambda: function(lower, function(lower, after)), lambda: after)
+
+    level, given = tirx.Var("level", "int64"), relax.Var("state", border.type)
+    read = [e.tensors[value] for value in body.captured] + ([limit] if limit else [])
+    function = _Function(e, "loop", read, [relax.Var("levels", relax.ShapeType([level])), given], border.type)
+    function.define(
+        lambda: _either(e, e.view(e.bind(relax.TupleGetItem(given, 1)), (), "bool"), subtree, lambda: given)
+    )
     start = parcel(proceed or uniform(1, DType.bool), 0, [*state, *stacks])
-    read = [e.tensors[value] for value in body.captured] + [limit] * bool(limit)
-    storages = list(dict.fromkeys(x.memory[0] for x in read if x and x.memory and not x.memory[0].read))
-    callee = _repeated(e, border.type, storages, one_round)
-    _, counter, *rest = border.receive(_call(e, callee, _LEVELS, start, storages))
+    _, counter, *rest = border.receive(function(relax.ShapeExpr([_LEVELS]), start))
     stacked = [x.reshaped((counter.shape[0], *y.shape)) for x, y in zip(rest[len(state) :], scanned, strict=True)]
     return _as(e, node.outputs, [*rest[: len(state)], *stacked])
 
@@ -141,34 +180,3 @@ def _appended(e: Emitter, stack: Tensor, used: Dim, row: Tensor, *, in_place: bo
             stack.write(k, storage, lambda index: index[0])
         row.write(k, storage, lambda index: used + ravel(index, row.shape))
     return stored(storage, shape)
-
-
-def _call(e: Emitter, callee: Any, level: Any, parcel: Any, storages: Sequence[Storage], symbols: Any = None) -> Any:
-    variables = e.frame.variables
-    sizes = relax.ShapeExpr([level, *(variables[symbol] for symbol in (variables if symbols is None else symbols))])
-    return e.bind(relax.Call(callee, [sizes, parcel, *map(e.handle, storages)]))
-
-
-def _repeated(e: Emitter, parcel_type: Any, storages: Sequence[Storage], one_round: Any) -> Any:
-    """A function that, while the parcel says to go on, runs one round and then itself twice, one level down."""
-    symbols = list(e.frame.variables)
-    with e.nested() as frame:
-        level = tirx.Var("level", "int64")
-        frame.variables = {symbol: tirx.Var(symbol.name or "n", "int64") for symbol in symbols}
-        frame.handles = {storage: relax.Var("outer", _flat(storage.dtype)) for storage in storages}
-        sizes, given = relax.Var("sizes", relax.ShapeType(ndim=1 + len(symbols))), relax.Var("state", parcel_type)
-        parameters = [sizes, given, *frame.handles.values()]
-        e.bind(sizes, relax.ShapeType([level, *frame.variables.values()]))
-        placeholder = relax.Function.create_empty(parameters, parcel_type, is_pure=False)
-        callee = e.module.add_func(placeholder.with_attr("loop", e.node.serial), "loop")
-        test = e.view(e.bind(relax.TupleGetItem(given, 1)), (), "bool")
-        with e.nested():
-            after = later = one_round(given)
-            with e.nested():
-                for _ in range(2):
-                    later = _call(e, callee, level - 1, later, storages, symbols)
-                deeper = e.finish(later)
-            running = e.finish(e.bind(relax.If(level > 0, deeper, after)))
-        function = relax.Function(parameters, e.finish(relax.If(test, running, given)), parcel_type, is_pure=False)
-    e.module.update_func(callee, e.module.normalize(function))
-    return callee
