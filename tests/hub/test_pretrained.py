@@ -94,6 +94,18 @@ def test_an_encoder_decoder_generates_from_two_files():
     run("verify", "hf:my model", "m.encoder.onnx")
 
 
+def test_an_encoder_is_not_written_without_its_decoder():
+    saved(hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=9, d_model=4, d_kv=2, d_ff=2, num_layers=1)))
+    run("export", "my model", "-o", "m.onnx", *(f"--output-name=y{n}" for n in range(4)), code=3)
+    assert not list(Path().glob("*.onnx"))
+
+
+def test_a_model_with_other_state_exports_without_a_cache():
+    saved(hf.MambaForCausalLM(hf.MambaConfig(vocab_size=30, hidden_size=8, num_hidden_layers=1)))
+    assert "--no-cache" in refusal("check", "my model")
+    assert "input_ids" in exported("my model", "--no-cache")
+
+
 def test_an_encoder_of_one_length_has_a_static_cache():
     tokens = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id", "decoder_start_token_id"], 1)
     config = hf.WhisperConfig(vocab_size=50, d_model=8, max_source_positions=50, **WHISPER, **tokens)

@@ -45,11 +45,19 @@ def export(
     _check_destination(output, request)
     terminal.report["files"] = []
     with models.loaded(terminal, request) as parts:
+        # An encoder and its decoder belong together, so neither is written until both have passed.
+        held_back = len(parts) > 1 and not compiled
+        results: list[tuple[Part, Path, Any]] = []
         for part in parts:
             path = (output.with_suffix(f".{part.role}{output.suffix}") if part.role else output).expanduser()
-            options = part.options(verify) | {"f": path, "output_names": None if part.role else output_names}
+            options = part.options(verify) | of_format | {"output_names": None if part.role else output_names}
             with terminal.working(f"Exporting {'and verifying ' * verify}{path}"), _outcomes(part):
-                result = (torchferry.to_tvm if compiled else torchferry.export)(part.model, **options, **of_format)
+                exporter: Any = torchferry.to_tvm if compiled else torchferry.export
+                results.append((part, path, exporter(part.model, f=None if held_back else path, **options)))
+        for part, path, result in results:
+            if held_back:
+                with terminal.working(f"Writing {path}"), _outcomes(part):
+                    result.save(path)
             facts = _show_library(terminal, path) if compiled else _show_onnx(terminal, path)
             terminal.line(result.verification or "Not verified.")
             terminal.report["files"].append(facts | {"verification": as_data(result.verification)})

@@ -62,7 +62,8 @@ def _parts(request: Request, keep: contextlib.ExitStack) -> list[Part]:
         part = examples.part_from(part.model, request)
     if not isinstance(found, Repository):
         return [part]
-    part.model.config.use_cache = request.cache
+    if not request.cache:
+        part.model.config.use_cache = False
     return [found.checked(part)] if described else found.parts(part.model, cache=request.cache)
 
 

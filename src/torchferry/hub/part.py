@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import os
+import textwrap
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -74,7 +75,7 @@ def failing_as(what: str) -> Iterator[None]:
     except ExportError:
         raise
     except (Exception, SystemExit) as error:
-        reason = str(error).strip().partition("\n\n")[0][:600]
+        reason = textwrap.shorten(str(error).strip().partition("\n\n")[0][:2000], 600)
         steps = [step for step in traceback.extract_tb(error.__traceback__) if not step.filename.startswith(_INSTALLED)]
         place = f"\n{steps[-1].filename}:{steps[-1].lineno}\n    {steps[-1].line}" if steps else ""
         raise ExportError(f"{what}: {type(error).__name__}: {reason}".removesuffix(": ") + place) from error

@@ -67,7 +67,8 @@ class Repository:
 
         generates = cache and model.can_generate()
         paired = getattr(model.config, "is_encoder_decoder", False)
-        with torch.no_grad(), failing_as(f"Cannot make an example for {self.name!r}"):
+        how = " with a KV cache (--no-cache exports it without one)" if generates else ""
+        with torch.no_grad(), failing_as(f"Cannot make an example for {self.name!r}{how}"):
             if generates and not paired:
                 parts = [generation.decoder(model)]
             else:
