@@ -266,6 +266,7 @@ def test_damaged_weights(trained, save):
         (["my model.py:nn", *X], "not a module or a function"),
         (["no.such.package:build", *X], "No module named"),
         (["owner/name"], "hf:owner/name"),
+        (["hf:./nowhere"], "no folder"),
         (["my model.py:build"], "--input"),
         (["my model.py:on_meta", *X], "--weights"),
         (["my model.py:build", *X, "-i", "y:[1]"], "do not fit"),

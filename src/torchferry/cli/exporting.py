@@ -59,7 +59,7 @@ def export(
                 with terminal.working(f"Writing {path}"), _outcomes(part):
                     result.save(path)
             facts = _show_library(terminal, path) if compiled else _show_onnx(terminal, path)
-            terminal.line(result.verification or "Not verified.")
+            terminal.line(in_our_words(result.verification or "Not verified."))
             terminal.report["files"].append(facts | {"verification": as_data(result.verification)})
 
 
@@ -74,8 +74,9 @@ def _show_onnx(terminal: Terminal, path: Path) -> dict[str, Any]:
     terminal.line(
         f"Wrote {path} (opset {facts['opset']}, {facts['nodes']} nodes, {decimal(facts['size'])})", "bold green"
     )
+    # Of many ports, the last are left out. A cache's have dots in their names, and go last.
     for title, ports in (("Inputs", found.inputs), ("Outputs", found.outputs)):
-        rows: list[tuple[str, object]] = [(port.name, port) for port in ports]
+        rows: list[tuple[str, object]] = [(port.name, port) for port in sorted(ports, key=lambda x: "." in x.name)]
         terminal.table(title, rows if len(rows) < 9 else [*rows[:7], (f"and {len(rows) - 7} more", "")])
     return facts
 

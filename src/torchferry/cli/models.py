@@ -84,6 +84,8 @@ def _found(request: Request) -> Part | Repository:
     text = request.model.strip()
     path = Path(text).expanduser()
     scheme, _, name = (part.strip() for part in text.partition(":"))
+    if scheme.lower() == "hf" and name.startswith((".", "/", "~")) and not Path(name).expanduser().is_dir():
+        raise ExportError(f"There is no folder {name!r}.")
     if path.is_dir() or (scheme.lower() == "hf" and name):
         where = str(path) if path.is_dir() else str(Path(name).expanduser()) if name[0] == "~" else name
         repository = Repository(where, trust_code=request.trust_code)

@@ -13,7 +13,6 @@ from typing import Any
 
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
 from rich.text import Text
 
 from torchferry.errors import Blocker, ExportError
@@ -53,14 +52,11 @@ class Terminal:
             self._out.print(self._text(text, style))
 
     def table(self, title: str, rows: Iterable[Sequence[object]]) -> None:
-        table = Table.grid(padding=(0, 0, 0, 2), pad_edge=True, collapse_padding=False)
-        for _ in range(2):
-            table.add_column(overflow="fold")
-        for row in rows:
-            table.add_row(*(self._text(str(cell).replace("\n", "\\n")) for cell in row))
+        cells = [[self._text(str(cell).replace("\n", "\\n")) for cell in row] for row in rows]
+        width = max((name.cell_len for name, _ in cells), default=0)
         self.line(title, "bold")
-        if not self._as_json:
-            self._out.print(table, soft_wrap=False)
+        for name, value in cells:  # Not a rich Table, which would wrap or cut a long shape.
+            self.line(f"  {name}{' ' * (width - name.cell_len)}  {value}")
 
     def _text(self, text: object, style: str = "") -> Text:
         """A Text is never read as markup."""

@@ -12,7 +12,7 @@ from torchferry.cli.exporting import as_data, call_of, input_names, run_once
 from torchferry.cli.onnx_file import OnnxFile, Port
 from torchferry.cli.request import Request
 from torchferry.cli.specs import DTYPES, Axis, Spec
-from torchferry.cli.terminal import Exit, Failure, Terminal
+from torchferry.cli.terminal import Exit, Failure, Terminal, in_our_words
 from torchferry.errors import ExportError
 from torchferry.hub.part import Part, failing_as
 from torchferry.inputs import Call, declare_axes
@@ -37,7 +37,7 @@ def verify(terminal: Terminal, request: Request, file: OnnxFile) -> None:
             raise Failure(Exit.mismatch, error) from None
     terminal.report["verification"] = as_data(found)
     terminal.line(f"{file.path} matches the model.", "bold green")
-    terminal.line(found)
+    terminal.line(in_our_words(found))
 
 
 def _compared(part: Part, file: OnnxFile) -> Verification:
