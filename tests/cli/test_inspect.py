@@ -142,10 +142,13 @@ def test_other_files_are_refused(tmp_path, content, cause):
     assert cause in run("inspect", path, "--json", code=2).report["message"]
 
 
-def test_folders_and_files_past_the_limits_are_refused(tmp_path):
+def test_folders_and_files_past_the_limits_are_refused(tmp_path, monkeypatch):
     assert "not a regular file" in refusal("inspect", tmp_path)
     os.truncate(path := written(tmp_path / "large.onnx", model()), 2**31 + 1)
     assert "over 2 GB" in refusal("inspect", path)
+    monkeypatch.setattr(onnx_file, "_MOST_FIELDS", 100)
+    path.write_bytes(b"\x08\x01" * 200)
+    assert "over 100 entries" in refusal("inspect", path)
     deep = model(depth=0)
     graph = deep.graph
     for _ in range(40):

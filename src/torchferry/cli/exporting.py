@@ -156,7 +156,9 @@ def run_once(model: Model, call: Call) -> Any:
 
 
 def as_data(found: Verification | None) -> dict[str, Any] | None:
-    return found and asdict(found) | ({} if math.isfinite(found.largest_error) else {"largest_error": None})
+    if found is None:
+        return None
+    return asdict(found) | ({} if math.isfinite(found.largest_error) else {"largest_error": None})
 
 
 def _check_opset(opset: int | None) -> None:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from torchferry.errors import ExportError
 
 _LARGEST, _DEEPEST = 2**31, 32  # Protobuf's limits: 2 GB, and 100 messages deep at three to a graph.
+_MOST_FIELDS = 2_000_000  # In one message, such as the nodes of a graph.
 _DTYPE_NAMES = """undefined float32 uint8 int8 uint16 int16 int32 int64 string bool float16 float64 uint32 uint64
     complex64 complex128 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz uint4 int4 float4_e2m1
     float8_e8m0 uint2 int2"""
@@ -91,7 +92,9 @@ class _Reader:
     def fields(self, span: slice) -> Fields:
         found: Fields = defaultdict(list)
         at, end = span.start, span.stop
-        while at < end:
+        for _ in range(_MOST_FIELDS):
+            if at == end:
+                return found
             key, at = self.varint(at, end)
             if key < 8 or key & 7 not in (0, 1, 2, 5):
                 raise ValueError("it holds something else, or is damaged")
@@ -99,7 +102,7 @@ class _Reader:
             if key & 7 and not 0 <= number <= end - at:
                 raise ValueError("it is cut short or damaged")
             found[key >> 3].append(slice(at, at := at + number) if key & 7 else number)
-        return found
+        raise ValueError(f"one of its parts has over {_MOST_FIELDS:,} entries")
 
     def each(self, fields: Fields, *numbers: int) -> list[Fields]:
         return [self.fields(span) for number in numbers for span in fields[number]]

@@ -117,7 +117,7 @@ class Decoder(torch.nn.Module):
     ) -> dict[str, torch.Tensor]:
         options = {} if encoder_attention_mask is None else {"attention_mask": encoder_attention_mask}
         options[_cache_keyword(self.model)] = cache
-        encoded = BaseModelOutput(last_hidden_state=encoder_hidden_states)  # type: ignore[arg-type]
+        encoded = BaseModelOutput(last_hidden_state=encoder_hidden_states)
         output = self.model(decoder_input_ids=input_ids, encoder_outputs=encoded, use_cache=True, **options)
         return {"logits": output.logits, **_present(cache, ".decoder.")}
 

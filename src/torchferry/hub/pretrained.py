@@ -46,7 +46,7 @@ class Repository:
             )
         with failing_as(f"Cannot load {self.name!r}"):
             config = transformers.AutoConfig.from_pretrained(self.name, trust_remote_code=self._trust_code)
-            kind = getattr(transformers, name, None)
+            kind: Any = getattr(transformers, name, None)
             automatic = name.startswith("AutoModel")
             if not automatic and not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
                 raise ExportError(f"{self.name!r} is a {name!r}, which is not among transformers' models.")
