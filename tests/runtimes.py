@@ -175,7 +175,7 @@ def outcome(*case):
     os._exit(0)
 
 
-def row(name, opsets, static):
+def row(name, opsets):
     torch.manual_seed(0)
     build, inputs, axes = MODELS[name]
     model, example = build(), inputs(2, 12)
@@ -185,9 +185,9 @@ def row(name, opsets, static):
     with torch.no_grad():
         model.train()(*example)  # Without statistics, random networks give outputs that ignore the input.
         model.eval()
-        cases = [(args, model(*args)) for args in ([inputs(2, 12)] if static else [inputs(1, 7), inputs(3, 19)])]
+        cases = [(args, model(*args)) for args in (inputs(1, 7), inputs(3, 19))]
     names = [f"x{n}" for n, _ in enumerate(example)]
-    dynamic = {} if static else dict.fromkeys(names, axes)
+    dynamic = dict.fromkeys(names, axes)
     result = torchferry.export(model, example, input_names=names, dynamic_axes=dynamic, verify=False)
     with tempfile.TemporaryDirectory() as folder:
         for opset in opsets:
@@ -199,11 +199,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="")
     parser.add_argument("--opsets", type=int, nargs="+", default=[11, 13, 20])
-    parser.add_argument("--static", action="store_true", help="export with fixed sizes")
     options = parser.parse_args()
     torch.set_num_threads(1)
     for package in RUNTIMES:
         __import__(package)
     print("| Model", *(f"{runtime} {opset}" for runtime in RUNTIMES for opset in options.opsets), sep=" | ", end=" |\n")
     for name in filter(re.compile(options.only).search, MODELS):
-        print(f"| {name}", *row(name, options.opsets, options.static), sep=" | ", end=" |\n")
+        print(f"| {name}", *row(name, options.opsets), sep=" | ", end=" |\n")

@@ -32,7 +32,7 @@ def parameters_on_meta() -> Iterator[None]:
             return None
         return moved.setdefault(parameter, nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad))
 
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta):
+    with nn.modules.module.register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         yield
 
 

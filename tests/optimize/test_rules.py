@@ -251,6 +251,14 @@ def test_folding_into_layers(name):
     assert " ".join(operators(proto)) == expected
 
 
+@pytest.mark.parametrize(("shape", "stored"), [((1, 1, 6), [6]), ((1, 3, 6), [1, 3, 6]), ((1, 1, 1, 6), [1, 1, 1, 6])])
+def test_a_bias_is_stored_as_a_vector(shape, stored):
+    model = Around(linear(), lambda f, x: x @ f.weight.T + f.bias)
+    next(x for x in model.modules() if isinstance(x, nn.Linear)).bias = nn.Parameter(torch.randn(shape))
+    proto = check(model, torch.randn(2, *TOKENS), torch.randn(3, *TOKENS))
+    assert [list(x.dims) for x in proto.graph.initializer if x.name.endswith("bias")] == [stored]
+
+
 @pytest.mark.parametrize("options", [{"do_constant_folding": False}, {"keep_initializers_as_inputs": True}])
 def test_weights_that_must_stay_are_not_folded(options):
     model = normed(conv(), nn.BatchNorm2d(6))

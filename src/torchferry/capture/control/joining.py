@@ -225,7 +225,9 @@ class Join:
         if value is UNSET and not leaf.kind:  # The model cannot read it after this run, so anything will do.
             sizes = [0 if size is None else size for size in leaf.shape]
             with torch_private.without_modes():
-                example = torch.zeros([max(self.g.example_of(size) or 0, 0) for size in sizes], dtype=leaf.dtype)
+                example = torch.zeros(
+                    [max(self.g.example_of(size) or 0, 0) for size in sizes], dtype=leaf.dtype, device=leaf.device
+                )
             return [self.g.full(sizes, 0, kind.dtype) for kind in leaf.types], example
         value = 0 if value is UNSET else value
         if leaf.kind:
