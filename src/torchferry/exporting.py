@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from typing import TYPE_CHECKING, Any
@@ -39,6 +40,10 @@ def export(
     verify_inputs: Sequence[Any] | None = None,
     source_lines: bool = False,
     weights: Source | None = None,
+    custom_translation_table: Mapping[Any, Callable[..., Any] | None] | None = None,
+    custom_opsets: Mapping[str, int] | None = None,
+    custom_op_libraries: Sequence[str | os.PathLike[str]] | None = None,
+    operator_export_type: Any = None,
     **others: Any,
 ) -> Export:
     """Export a module or a function to ONNX. The result is right for every input that it declares.
@@ -66,6 +71,10 @@ def export(
         source_lines: Put the file and line of the user's code in each node's doc string.
         weights: Safetensors (a file, an index or a folder) or a state dict, to export in place of the model's own
             weights. They are mapped, not loaded, and the model may be on the meta device.
+        custom_translation_table: Translations for this export, by operator; see docs/custom-operators.md.
+        custom_opsets: The version of each custom domain. The default is 1.
+        custom_op_libraries: Shared libraries with ONNX Runtime kernels for custom operators, for verification.
+        operator_export_type: With ONNX_ATEN_FALLBACK, an operator with no ONNX form becomes an ATen node.
         **others: The rest of `torch.onnx.export`'s arguments; see docs/export.md.
 
     Raises:

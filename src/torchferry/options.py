@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import difflib
 import operator
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+from torchferry.capture.custom.settings import Custom, table_problems
 from torchferry.errors import Blocker, ExportError
 from torchferry.targets.onnx import OPSETS
 
@@ -20,10 +22,7 @@ _REFUSED = {
     "profile": "Run the export under cProfile.",
     "dump_exported_program": "No ExportedProgram is made; print the result to see the graph.",
     "export_modules_as_functions": "Node names show each node's module instead.",
-    "custom_opsets": "Only standard ONNX operators are written.",
-    "custom_translation_table": "Write the operator with other PyTorch operators.",
     "training": "Models are exported as in eval mode.",
-    "operator_export_type": "Only standard ONNX operators are written.",
 }
 
 
@@ -43,6 +42,15 @@ class Options:
     verify: bool
     verify_inputs: Sequence[Any]
     source_lines: bool
+    custom_translation_table: Mapping[Any, Any] | None = None
+    custom_opsets: Mapping[str, int] | None = None
+    custom_op_libraries: Sequence[str | os.PathLike[str]] | None = None
+    operator_export_type: Any = None
+
+    @property
+    def custom(self) -> Custom:
+        fallback = _export_type(self.operator_export_type) == "ONNX_ATEN_FALLBACK"
+        return Custom.of(self.opset_version, self.custom_translation_table, self.custom_opsets, fallback)
 
     @property
     def overridable_weights(self) -> bool:
@@ -52,7 +60,7 @@ class Options:
 def checked_options(given: dict[str, Any], others: Mapping[str, Any]) -> Options:
     """Raise one ExportError that lists every problem."""
     given |= {name: given[name] or () for name in ("input_names", "output_names", "verify_inputs")}
-    if problems := [*_other_problems(others), *_problems(given)]:
+    if problems := [*_other_problems(others), *_problems(given), *_custom_problems(given)]:
         raise ExportError(problems)
     axes = {
         name: spec
@@ -80,7 +88,7 @@ def suggestion(word: str, known: Sequence[str]) -> str:
 def _other_problems(others: Mapping[str, Any]) -> Iterator[Blocker]:
     for name, value in others.items():
         if name in _REFUSED:
-            if getattr(value, "name", None) not in ("EVAL", "ONNX") and (value or hasattr(value, "name")):
+            if getattr(value, "name", None) != "EVAL" and (value or hasattr(value, "name")):
                 yield Blocker(f"{name}={value!r} is not supported.", _REFUSED[name])
         elif name not in _HARMLESS:
             known = [*(field.name for field in fields(Options)), "kwargs", "weights", *_HARMLESS, *_REFUSED]
@@ -110,3 +118,28 @@ def _problems(given: dict[str, Any]) -> Iterator[Blocker]:
     for field in fields(Options):
         if str(field.type).startswith("bool") and given[field.name] not in (True, False, None):
             yield Blocker(f"{field.name}={given[field.name]!r} must be True or False.")
+
+
+def _export_type(given: Any) -> Any:
+    """A member of `torch.onnx.OperatorExportTypes`, or its name."""
+    return getattr(given, "name", given) or "ONNX"
+
+
+def _custom_problems(given: dict[str, Any]) -> Iterator[Blocker]:
+    yield from table_problems(given.get("custom_translation_table") or {})
+    if _export_type(kind := given.get("operator_export_type")) not in ("ONNX", "ONNX_ATEN_FALLBACK"):
+        yield Blocker(f"operator_export_type={kind!r} is not supported.", "Use ONNX or ONNX_ATEN_FALLBACK.")
+    versions = given.get("custom_opsets") or {}
+    if not isinstance(versions, Mapping) or not all(
+        isinstance(domain, str) and type(version) is int and version > 0 for domain, version in versions.items()
+    ):
+        yield Blocker(f"custom_opsets={versions!r} must look like {{'my.domain': 1}}.")
+    elif not versions.keys().isdisjoint(["", "ai.onnx"]):
+        yield Blocker("custom_opsets names the standard domain.", "Pass its version as opset_version=.")
+    libraries = given.get("custom_op_libraries") or ()
+    if not isinstance(libraries, list | tuple):
+        yield Blocker(f"custom_op_libraries={libraries!r} must be a list of paths.")
+    else:
+        for path in libraries:
+            if not (isinstance(path, str | os.PathLike) and os.path.isfile(path)):
+                yield Blocker(f"custom_op_libraries names {path!r}, which is not a file.")

@@ -67,7 +67,12 @@ class Pipeline:
     def capture(self) -> None:
         options = self.options
         self.captured = capture(
-            self.model, self.call, self.input_names, self.axes, overridable_weights=options.overridable_weights
+            self.model,
+            self.call,
+            self.input_names,
+            self.axes,
+            options.custom,
+            overridable_weights=options.overridable_weights,
         )
         graph = _failing_when_empty(self.captured.graph, self.nonempty) if self.nonempty else self.captured.graph
         names = port_names(

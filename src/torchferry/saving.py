@@ -14,7 +14,7 @@ from torchferry.optimize.folding import byte_size
 from torchferry.pipeline import Pipeline
 from torchferry.targets.onnx import Interface, Program, lower, writer
 from torchferry.verify import Verification
-from torchferry.verify.runtime import LARGE_FILE, Session
+from torchferry.verify.runtime import LARGE_FILE, session_of
 from torchferry.verify.verifier import Runner
 
 
@@ -101,12 +101,7 @@ class OnnxModel:
                 files.data_file(twin).unlink()
 
     def _loaded(self, path: Path) -> Runner:
-        try:
-            session = Session(path)
-        except Exception as error:
-            raise ExportError(
-                f"ONNX Runtime cannot load the export: {error}\nThis is a fault in torchferry: please report it."
-            ) from error
+        session = session_of(path, self.program.foreign, self.pipeline.options.custom_op_libraries or ())
         weights = {name: tensor_of(value) for name, value in self.program.weight_inputs.items()}
         return lambda inputs: session.run(dict(zip(self.pipeline.input_names, inputs, strict=True)) | weights)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -84,6 +85,39 @@ def called_under_autocast(device: str) -> bool:
     """Inside a dispatch mode, where autocast is always off: whether it was on for the operator's caller."""
     with torch.overrides.enable_reentrant_dispatch():
         return torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+
+
+def operator_name(operator: Any) -> str | None:
+    """ "aten::add.Tensor" or "aten::gelu.default" for an overload or a custom op, and "aten::add" for a packet."""
+    operator = operator._opoverload if isinstance(operator, torch.library.CustomOpDef) else operator
+    if isinstance(operator, Overload):
+        return f"{operator._schema.name}.{operator._overloadname}"
+    return operator._qualified_op_name if isinstance(operator, torch._ops.OpOverloadPacket) else None
+
+
+def python_kernel(overload: Overload, device: str) -> Callable[..., Any] | None:
+    """A library operator's implementation, if it is written in Python."""
+    for key in (torch._C._dispatch_key_for_device(device), "CompositeExplicitAutograd"):
+        if torch._C._dispatch_has_kernel_for_dispatch_key(overload.name(), key):
+            in_python = f"{overload.name().replace('::', '/')}/{key}" in torch.library._impls
+            return functools.partial(overload._op_dk, getattr(torch.DispatchKey, key)) if in_python else None
+    return None
+
+
+def fake_kernel(overload: Overload) -> Callable[..., Any] | None:
+    """What `register_fake` was given."""
+    kernel = torch._library.simple_registry.singleton.find(overload.name()).fake_impl.kernel
+    return kernel and kernel.func
+
+
+def script_type(dtype: torch.dtype | None, sizes: list[int | None] | None) -> Any:
+    kind = torch._C.TensorType.get()
+    return kind.with_dtype(dtype).with_sizes(sizes) if dtype else kind
+
+
+def counted_writes() -> contextlib.AbstractContextManager[Any]:
+    """Undo `whole_operators`, under which `write_count` stands still."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False)
 
 
 def higher_order_function(name: str) -> Any:

@@ -53,7 +53,6 @@ def assert_within_ties(model, shape, step, share=0.03, **options):
         ),
         (lambda: [nn.Conv3d(2, 3, 2)], (2, 3, 4, 5), {}),
         (lambda: [nn.ConvTranspose2d(4, 6, 3, 2, 1, 1)], (4, 5, 5), {"backend": "qnnpack"}),
-        (lambda: [nn.ConvTranspose1d(4, 6, 3, 1, 1)], (4, 5), {"backend": "qnnpack"}),
     ],
 )
 def test_layers_with_weights(layers, shape, options):

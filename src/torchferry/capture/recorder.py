@@ -12,6 +12,7 @@ from torchferry.capture import sites
 from torchferry.capture.aliasing import Journal, Slot
 from torchferry.capture.autocast import autocast_arguments
 from torchferry.capture.conditions import CaptureBuilder
+from torchferry.capture.custom import Custom, aten_fallback, custom_translation, python_kernel
 from torchferry.capture.numbers import SYMBOLIC, concrete, graph_form, symbolic_number
 from torchferry.capture.operators import Arguments, Operator, operator_of
 from torchferry.capture.tensor import Traced, memory_order, stretched
@@ -45,11 +46,13 @@ def _shaped_like(results: Any, supply: Iterator[Any]) -> Any:
 
 
 class Recorder(torch_private.DispatchMode):
-    def __init__(self, g: CaptureBuilder, model: Model, *, overridable_weights: bool) -> None:
+    def __init__(self, g: CaptureBuilder, model: Model, custom: Custom, *, overridable_weights: bool) -> None:
         super().__init__()
         self.g, self.model, self.overridable_weights = g, model, overridable_weights
         self.externals: dict[int, Slot] = {}
         self.packed: dict[int, Packed] = {}
+        self.custom: Custom | None = custom  # None while only the sizes of a result are wanted.
+        self.pointers_taken = 0
         self.journals: list[Journal] = []
         self.lost: dict[str, tuple[Any, str]] = {}  # Variables that a branch or loop left without a value.
         self._decomposing: list[Operator] = []
@@ -190,7 +193,8 @@ class Recorder(torch_private.DispatchMode):
         return operator.call(torch_private.tree_map(harmless, arguments))
 
     def _results(self, operator: Operator, arguments: Arguments, reals: Arguments, results: list[Any]) -> list[Any]:
-        translation = operator.translation
+        custom = custom_translation(self, operator, arguments, results)
+        translation = custom or operator.translation
         operands = {
             key: self._symbolic(x, bool(translation and translation.wants_concrete(key)))
             for key, x in arguments.items()
@@ -198,7 +202,7 @@ class Recorder(torch_private.DispatchMode):
         inputs = [x for x in flatten(list(operands.values())) if isinstance(x, Value | Complex | dims.Expr)]
         values = [part for x in inputs if not isinstance(x, dims.Expr) for part in parts(x)]
         static = not any(isinstance(x, dims.Expr) for x in inputs) and all(x.static for x in values)
-        static = static and not operator.is_random and not operator.is_uninitialised
+        static = static and not operator.is_random and not operator.is_uninitialised and not custom
         tensors = [x for x in flatten(list(arguments.values())) if isinstance(x, torch.Tensor)]
         dtype = next((x.dtype for x in results if isinstance(x, torch.Tensor)), torch.bool)
         if operator.quantizes or any(x.is_quantized for x in tensors):
@@ -221,7 +225,9 @@ class Recorder(torch_private.DispatchMode):
                 held = [self._fitted(x, real, values) for x, real in zip(flatten(held), results, strict=True)]
                 small = static and _better_stored(held, values)
         except Unsupported as problem:
-            small, held = static, [self._missing(problem, values, real) for real in results]
+            small, held = static, aten_fallback(self, operator, arguments, operands, results)
+            held = [self._fitted(x, real, values) for x, real in zip(held, results, strict=False)]
+            held = held or [self._missing(problem, values, real) for real in results]
         if small:
             held = [stored(self.g, x.clone()) if isinstance(x, torch.Tensor) else x for x in results]
         wrapped = []
@@ -264,6 +270,7 @@ class Recorder(torch_private.DispatchMode):
         ways = [
             torch_private.composite_kernel(operator.overload),
             torch_private.reference_decomposition(operator.overload),
+            python_kernel(self, operator),
         ]
         if operator.viewing:
             ways.insert(1, operator.viewing.overload)
@@ -281,9 +288,9 @@ class Recorder(torch_private.DispatchMode):
                 self._decomposing.pop()
         inner = f" (it needs {operator.packet})" if operator.packet != outermost.packet else ""
         remedy = (
-            "Make the axes static, or write it with other operators."
+            "Make the axes static, or give it one with custom_translation_table=."
             if "sizes" in detail
-            else "Write it with other operators."
+            else "Give it one with custom_translation_table=."
         )
         raise Unsupported(f"{outermost.packet} has no ONNX form{detail}{inner}.", remedy)
 

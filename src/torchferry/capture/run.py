@@ -20,6 +20,7 @@ from torchferry.capture.conditions import CaptureBuilder, Condition
 from torchferry.capture.control.installing import Installer
 from torchferry.capture.control.passes import converting
 from torchferry.capture.control.plan import Plan, Retry
+from torchferry.capture.custom import Custom, symbolic_functions
 from torchferry.capture.numbers import SYMBOLIC, graph_form
 from torchferry.capture.programs import original
 from torchferry.capture.recorder import Entangled, Recorder
@@ -43,9 +44,12 @@ class Capture:
     probed: list[Dim]  # Settled conditions, whose two sides verification tries.
     module_outputs: list[tuple[Origin, Value]]  # Each module call's main result, as the calls ended.
     weights: list[torch.Tensor]
+    customised: bool  # Whether the user gave translations.
 
 
-def capture(model: Model, call: Call, names: list[str], axes: Axes, *, overridable_weights: bool) -> Capture:
+def capture(
+    model: Model, call: Call, names: list[str], axes: Axes, custom: Custom, *, overridable_weights: bool
+) -> Capture:
     """Run the model until a run teaches the plan nothing. Without dynamic control flow, that is once."""
     plan = Plan()
     installer = Installer(plan)
@@ -58,10 +62,10 @@ def capture(model: Model, call: Call, names: list[str], axes: Axes, *, overridab
         before = progress()
         g = CaptureBuilder(axes.example, original)
         g.autograd = plan.autograd
-        recorder = Recorder(g, model, overridable_weights=overridable_weights)
+        recorder = Recorder(g, model, custom, overridable_weights=overridable_weights)
         inputs = [_input(g, *port) for port in zip(names, call.tensors, axes.shapes, strict=True)]
         try:
-            with converting(plan, installer, recorder):
+            with converting(plan, installer, recorder), symbolic_functions(recorder):
                 captured = _run(recorder, call, inputs, plan)
         except Retry:
             continue
@@ -120,6 +124,7 @@ def _run(recorder: Recorder, call: Call, inputs: list[tuple[Value, Held]], plan:
         probed=list(g.probed),
         module_outputs=module_outputs,
         weights=[slot.real for slot in recorder.externals.values()],
+        customised=bool(recorder.custom and recorder.custom.table),
     )
 
 

@@ -151,6 +151,7 @@ class Traced(torch.Tensor):
         self.become(other.detach())  # type: ignore[arg-type]
 
     def data_ptr(self) -> int:
+        self.recorder.pointers_taken += 1
         return self.slot.real.data_ptr()
 
     def contiguous(self, memory_format: torch.memory_format = torch.contiguous_format) -> torch.Tensor:

@@ -16,7 +16,7 @@ from torchferry.errors import Origin, Unsupported
 from torchferry.graph import dims
 from torchferry.graph.dims import Dim, Expr, Symbol
 from torchferry.graph.dtypes import DType
-from torchferry.graph.ir import Array, Graph, Node, Scope, Type, Value, Weight
+from torchferry.graph.ir import Array, Graph, Node, Scope, Type, Value, Weight, serials
 from torchferry.graph.kernels import KERNELS, run_kernel
 from torchferry.graph.shapes import RANDOM, RULES
 
@@ -222,7 +222,8 @@ class Builder:
 
     def missing(self, problem: Unsupported, inputs: Sequence[Value], types: Sequence[Any]) -> tuple[Value, ...]:
         """Stand-ins for results that have no translation. They block the export only if used."""
-        return self.add("Missing", tuple(inputs), {"problem": problem}, types)
+        attrs = {"problem": problem, "serial": next(serials)}  # Results of other types must not share a node.
+        return self.add("Missing", tuple(inputs), attrs, types)
 
     def require(self, condition: Dim) -> None:
         """Note a condition without which PyTorch raises an error, so that proofs can use it."""

@@ -145,7 +145,7 @@ def eigh(g: Builder, a: Value, triangle: str, with_vectors: bool) -> tuple[Value
 def eig(g: Builder, a: Any) -> Value:
     raise Unsupported(
         "The eigenvalues of a general matrix come in an order that only LAPACK can repeat.",
-        "If the matrix is symmetric, use torch.linalg.eigvalsh.",
+        "If the matrix is symmetric, use torch.linalg.eigvalsh. Or give it a form with custom_translation_table=.",
     )
 
 

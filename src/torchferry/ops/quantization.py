@@ -66,6 +66,12 @@ def _is_rounded(x: Value) -> bool:
     return x.node.op == "Round"
 
 
+def span(x: Value) -> tuple[Value, Value]:
+    """The least and the greatest of the elements and zero."""
+    g, everything = x.g, {"axes": range(x.rank), "keepdims": 0}
+    return g.Min(g.ReduceMin(x, **everything), 0), g.Max(g.ReduceMax(x, **everything), 0)
+
+
 def _storage(low: int, high: int) -> DType:
     return next((dtype for dtype in _STORAGE if dtype.lowest <= low and high <= dtype.highest), DType.int64)
 
@@ -148,6 +154,18 @@ def dequantize_per_channel(
     g: Builder, x: Value, scale: Value, zero: Value | None, axis: Axis, *_: Any, out_dtype: Any = None
 ) -> Value:
     return Grid.of(g, scale, zero, x.dtype, axis).dequantize(x)
+
+
+@translates("quantized_decomposed::choose_qparams.tensor", "quantized_decomposed::choose_qparams_symmetric.tensor")
+def choose_grid(
+    g: Builder, x: Value, low: int, high: int, eps: float, dtype: torch.dtype, *, op: str
+) -> tuple[Value, Value]:
+    least, most = span(x)
+    if op.endswith("symmetric"):
+        scale = g.Max(g.Max(-least, most) / ((high - low) / 2), eps)
+        return scale.reshape(1), g.tensor([128 if dtype is torch.uint8 else 0])
+    scale = g.Max((most - least) / (high - low), eps)
+    return scale.reshape(1), g.Clip(low - g.Round(least / scale), min=low, max=high).reshape(1)
 
 
 def _in_blocks(

@@ -57,7 +57,7 @@ def _convolved(x: Value, packed: Packed) -> Value:
 _CONVOLUTIONS = [f"conv{kind}{n}d" for kind in ("", "_transpose") for n in "123"]
 
 
-@translates(*_named(*_CONVOLUTIONS))
+@translates(*_named(*_CONVOLUTIONS[:3]), *_named(*_CONVOLUTIONS[3:], fused=[""]))
 def static_conv(g: Builder, x: Value, packed: Packed, *rest: Any, op: str) -> Value:
     return _activated(_convolved(x, packed), op) if len(rest) == 2 else NotImplemented
 

@@ -17,7 +17,7 @@ import torch
 from torchferry import torch_private
 from torchferry.errors import Unsupported
 from torchferry.graph import Builder, DType, Value
-from torchferry.ops.quantization import Grid
+from torchferry.ops.quantization import Grid, span
 from torchferry.ops.registry import Arguments, Axis, Translation, translates
 from torchferry.ops.values import parts, stored
 
@@ -64,8 +64,8 @@ def stored_quantized(g: Builder, tensor: torch.Tensor, name: str, *, overridable
 def dynamic_grid(x: Value, reduce_range: bool) -> Grid:
     """The grid of uint8 that PyTorch chooses at run time, to span the values of x and zero."""
     g, top = x.g, 127 if reduce_range and torch.backends.quantized.engine != "qnnpack" else 255
-    low = g.Min(g.ReduceMin(x, axes=range(x.rank), keepdims=0), 0)
-    step = (g.Max(g.ReduceMax(x, axes=range(x.rank), keepdims=0), 0) - low) / top
+    low, high = span(x)
+    step = (high - low) / top
     step = g.Where(step > 0, step, 0.1)
     return Grid(g.Max(step, _SMALLEST_SCALE), g.Round(-low / step).to(DType.uint8), DType.uint8)
 

@@ -80,7 +80,9 @@ def translated(op: str, x: Value, *others: Any) -> Any:
     arguments: Arguments = dict(enumerate((x, *others)))
     results = translation.apply(x.g, arguments, {}, getattr(torch, x.dtype.name)) if translation else NotImplemented
     if results is NotImplemented:
-        raise Unsupported(f"This needs {op}, which has no ONNX form here.", "Write it with other operators.")
+        raise Unsupported(
+            f"This needs {op}, which has no ONNX form here.", "Give it one with custom_translation_table=."
+        )
     return results
 
 

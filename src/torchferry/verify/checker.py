@@ -37,7 +37,7 @@ class Verification:
         head = (
             f"Verified on {len(self.inputs)} inputs ({'; '.join(self.inputs)}). Largest error {self.largest_error:.3g}."
         )
-        return "\n".join([head, *self.notes])
+        return "\n".join([head if self.inputs else "Not verified.", *self.notes])
 
 
 class Mismatch(ExportError):
@@ -55,6 +55,7 @@ class Checker:
         self.compared: Sequence[int] | None = None  # Which of the model's results the file has, if not all in order.
         self.found = Verification()
         self._load = load
+        self._why_random = "is random"
         self._probed = [axes.example]
         self._may_not_end = True
 
@@ -86,7 +87,7 @@ class Checker:
             if symbol not in varied:
                 self.found.notes.append(f"The model accepted no other size of {symbol.name!r} that was tried.")
         for name in self.random_outputs:
-            self.found.notes.append(f"{name!r} is random, so only its shape and dtype were compared.")
+            self.found.notes.append(f"{name!r} {self._why_random}, so only its shape and dtype were compared.")
         return self.found
 
     def _probe_branches(self) -> None:

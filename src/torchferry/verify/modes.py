@@ -61,6 +61,18 @@ class StepLimit(torch_private.DispatchMode):
         return func(*args, **kwargs or {})
 
 
+class Namespaces(torch_private.DispatchMode):
+    """Notes whose operators the model calls."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.names: set[str] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        self.names.add(func.namespace)
+        return func(*args, **kwargs or {})
+
+
 def _only_moves(func: Any) -> bool:
     """Copies and choices round nothing, and noise on them would break `x == x.max()`."""
     words = (

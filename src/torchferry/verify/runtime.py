@@ -3,20 +3,28 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from torchferry.errors import ExportError
 from torchferry.graph import DType
+from torchferry.graph.foreign import ATEN_DOMAIN, Foreign
 from torchferry.ops.values import dtype_of
 
 LARGE_FILE = 2**26  # Past this, the runtime's own rewrites would copy the weights and take seconds.
 
 
+class NoKernel(ExportError):
+    """The file may be right, but it has an operator that this runtime cannot run."""
+
+
 class Session:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, libraries: Sequence[str | os.PathLike[str]] = (), size: int | None = None) -> None:
+        """`libraries` hold kernels for custom operators. `size` is that of the files; by default, of the folder."""
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -32,6 +40,11 @@ class Session:
             # The default order widens every 16-bit weight first, and so holds them all at once.
             options.execution_order = onnxruntime.ExecutionOrder.PRIORITY_BASED
             options.enable_mem_pattern = options.enable_mem_reuse = False
+        for library in map(os.path.abspath, libraries):
+            try:
+                options.register_custom_ops_library(library)
+            except Exception as error:
+                raise ExportError(f"ONNX Runtime cannot load {library}, of custom_op_libraries: {error}") from error
         self._wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
         self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
@@ -42,6 +55,24 @@ class Session:
         }
         feeds = {name: self._wrap(arrays[name], int(dtype_of(x.dtype))) for name, x in tensors.items()}
         return [_tensor(result) for result in self._session.run_with_ort_values(None, feeds)]
+
+
+def session_of(path: Path, foreign: Sequence[Foreign], libraries: Sequence[str | os.PathLike[str]]) -> Session:
+    """Load an export of ours. `foreign` are the nodes that the user wrote."""
+    if aten := sorted({call.attributes.get("operator", "") for call in foreign if call.domain == ATEN_DOMAIN}):
+        raise NoKernel(f"ONNX Runtime cannot run the ATen nodes for {', '.join(aten)}.")
+    try:
+        return Session(path, libraries)
+    except ExportError:
+        raise
+    except Exception as error:
+        named = sorted({str(call) for call in foreign if f"{call.name}(" in str(error)})
+        if named and ("not a registered function/op" in str(error) or "NOT_IMPLEMENTED" in str(error)):
+            advice = "Pass a library that has one in custom_op_libraries=."
+            raise NoKernel(f"ONNX Runtime has no kernel for {', '.join(named)}. {advice}") from error
+        names = ", ".join(sorted(set(map(str, foreign))))
+        blame = f"Check the custom nodes: {names}." if foreign else "This is a fault in torchferry: please report it."
+        raise ExportError(f"ONNX Runtime cannot load the export: {error}\n{blame}") from error
 
 
 def as_real(tensor: torch.Tensor) -> torch.Tensor:

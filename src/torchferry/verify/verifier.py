@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -11,13 +12,14 @@ from torchferry import trees
 from torchferry.capture import Capture
 from torchferry.capture.conditions import Condition, is_input_size
 from torchferry.errors import Blocker
-from torchferry.graph import Graph, Value, dims
+from torchferry.graph import Graph, Node, Value, dims
 from torchferry.graph.shapes import RANDOM
 from torchferry.inputs import Axes, Call
 from torchferry.model import Model
 from torchferry.verify import compare, probes
-from torchferry.verify.checker import Checker, Runner, Tensors
-from torchferry.verify.runtime import as_real
+from torchferry.verify.checker import Checker, Runner, Tensors, Verification
+from torchferry.verify.modes import Namespaces
+from torchferry.verify.runtime import NoKernel, as_real
 
 __all__ = ["Runner", "Verifier"]
 
@@ -36,13 +38,32 @@ class Verifier(Checker):
     ) -> None:
         super().__init__(model, call, axes, output_names, lambda: runner_of(None))
         self.captured, self.runner_of = captured, runner_of
-        self.random = _random_values(captured.graph)
+        self._may_not_end = any(node.op == "Loop" and node.inputs[0] is None for node in captured.graph.walk())
+        placeholders = {
+            node for node in captured.graph.walk() if node.op == "Foreign" and node.attrs["call"].placeholder
+        }
+        if placeholders and self._gives_zeros():
+            self._why_random = "comes from torch.onnx.ops.symbolic, for which PyTorch gives zeros"
+        else:
+            placeholders.clear()
+        self.random = _random_values(captured.graph, placeholders)
         self.random_outputs = {
             name: all(symbol.name for symbol in dims.symbols_of(*value.shape))
             for name, value in zip(output_names, captured.graph.outputs, strict=True)
             if value in self.random
         }
-        self._may_not_end = any(node.op == "Loop" and node.inputs[0] is None for node in captured.graph.walk())
+
+    def _gives_zeros(self) -> bool:
+        """Whether the model uses `torch.onnx.ops.symbolic` outside an export too, and has nothing to compare with."""
+        self._try_eager(self.call.tensors, seen := Namespaces())
+        return "onnx_symbolic" in seen.names
+
+    def verify(self, extra_inputs: Iterable[Tensors]) -> Verification:
+        try:
+            return super().verify(extra_inputs)
+        except NoKernel as problem:
+            warnings.warn(f"The export was not verified. {problem}", stacklevel=2)
+            return Verification(notes=[str(problem)])
 
     def unsettled(self) -> Iterator[Condition]:
         """The conditions that matter: beyond them the model runs, and the graph gives another answer."""
@@ -63,7 +84,10 @@ class Verifier(Checker):
                 inputs = probes.inputs_at(self.call.tensors, self.axes, sizes, scale)
                 want = self._try_eager(inputs)
                 # A frozen number can matter at any size, so a few equal answers show nothing.
-                if want is not None and (condition.frozen or self._mismatch(inputs, want)):
+                try:
+                    if want is not None and (condition.frozen or self._mismatch(inputs, want)):
+                        return False
+                except NoKernel:
                     return False
         return tried
 
@@ -108,6 +132,10 @@ class Verifier(Checker):
             "If the model acts differently under is_in_onnx_export() or is_exporting(), make both ways agree. "
             "Otherwise this is a fault in torchferry: please report it."
         )
+        if names := sorted({str(node.attrs["call"]) for node in self.captured.graph.walk() if node.op == "Foreign"}):
+            remedy = f"Check that the custom nodes compute what PyTorch does: {', '.join(names)}."
+        elif self.captured.customised:
+            remedy = "Check that the translations in custom_translation_table compute what PyTorch does."
         eager: list[tuple[str, torch.Tensor | None]] = []
 
         def leaving(path: str, output: Any) -> None:
@@ -135,10 +163,10 @@ class Verifier(Checker):
         return Blocker(cause, remedy)
 
 
-def _random_values(graph: Graph) -> set[Value]:
+def _random_values(graph: Graph, placeholders: set[Node]) -> set[Value]:
     random: set[Value] = set()
     for node in graph.walk():
         inner = (value for subgraph in node.subgraphs() for value in subgraph.outputs)
-        if node.op in RANDOM or (random and not random.isdisjoint([*node.needs(), *inner])):
+        if node.op in RANDOM or node in placeholders or (random and not random.isdisjoint([*node.needs(), *inner])):
             random.update(node.outputs)
     return random

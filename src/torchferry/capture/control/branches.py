@@ -181,7 +181,9 @@ def _shared_results(g: CaptureBuilder, graphs: Sequence[Graph]) -> list[Value | 
     for graph in graphs:
         copies: dict[Value | None, Value | None] = {value: value for value in (None, *graph.captured)}
         for node in graph.nodes:
-            if node.op not in (*LEAVES, "If", "Loop", "Missing", "AsSize") and all(x in copies for x in node.needs()):
+            if node.op not in (*LEAVES, "If", "Loop", "Missing", "Foreign", "AsSize") and all(
+                x in copies for x in node.needs()
+            ):
                 symbols = (
                     dims.symbols_of(*a) if isinstance(a, tuple) else dims.symbols_of(a) for a in node.attrs.values()
                 )

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torchferry.errors import Origin
 from torchferry.graph import DType, Graph, Node, Value, dims
 from torchferry.graph.builder import LEAVES
+from torchferry.graph.foreign import Foreign
 from torchferry.optimize.folding import main_sources
 
 
@@ -29,12 +30,13 @@ class Port(NamedTuple):
 
 
 class Step(NamedTuple):
-    op: str
+    op: str  # With its domain, if that is not the standard one: "my.domain::Name".
     name: str
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, tuple[int, Any]]  # AttributeProto's type, and the value or Body.
     origin: Origin
+    stated: Sequence[Port] = ()  # Results whose types no schema can tell.
 
 
 class Body(NamedTuple):
@@ -47,6 +49,7 @@ class Program:
     def __init__(self, graph: Graph, folded: set[Node], opset: int, interface: Interface) -> None:
         self.opset = opset
         self.initializers: dict[str, Value] = {}
+        self.foreign: list[Foreign] = []
         self._folded = folded
         self._names = {value: value.node.attrs["name"] for value in graph.inputs}
         self._taken = {*self._names.values(), *interface.output_names}
@@ -65,6 +68,12 @@ class Program:
             shape = [labels.get(axis, size) for axis, size in enumerate(port.shape)]
             named = (f"{port.name}_dim{axis}" if size is None else size for axis, size in enumerate(shape))
             self.body.outputs[place] = port._replace(shape=tuple(named))
+
+    @property
+    def domains(self) -> dict[str, int]:
+        """The version of each domain that is used."""
+        custom = sorted((call.domain, call.version) for call in self.foreign if call.domain)
+        return {"": self.opset} | dict(custom)
 
     def _fresh(self, stem: str, *, numbered: bool = True) -> str:
         name = stem
@@ -116,11 +125,13 @@ class Program:
 
     def _step(self, node: Node) -> Step:
         inputs, attributes, schema = node.spelling
+        call = node.attrs["call"] if node.op == "Foreign" else None
+        op = call.name if call else node.op
         outputs = []
         for place, value in enumerate(node.outputs):
             optional = schema.outputs[min(place, len(schema.outputs) - 1)][1]
             if value not in self._names:
-                self._names[value] = "" if optional and value not in self._used else self._fresh(node.op.lower())
+                self._names[value] = "" if optional and value not in self._used else self._fresh(op.lower())
             outputs.append(self._names[value])
         while not outputs[-1]:
             outputs.pop()
@@ -129,6 +140,8 @@ class Program:
             if isinstance(attr, Graph):
                 attr = self._body(attr, [self._fresh("result") for _ in attr.outputs])
             typed[name] = (schema.attributes[name], attr)
-        path = "/".join(["", *filter(None, node.origin.module.split(".")), node.op])
+        path = "/".join(["", *filter(None, node.origin.module.split(".")), op])
         names = [self._names[value] if value else "" for value in inputs]
-        return Step(node.op, self._fresh(path, numbered=False), names, outputs, typed, node.origin)
+        self.foreign += [call] if call else []
+        stated = [self._port(node.outputs[place]) for place in sorted(call.typed)] if call and call.domain else []
+        return Step(str(call or op), self._fresh(path, numbered=False), names, outputs, typed, node.origin, stated)

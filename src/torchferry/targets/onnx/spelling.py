@@ -9,6 +9,7 @@ from torchferry.errors import Unsupported
 from torchferry.graph import DType, Node, Value, dims
 from torchferry.graph.dims import Expr, Shape
 from torchferry.graph.reshaping import constant_target
+from torchferry.targets.onnx.foreign import foreign_schema
 from torchferry.targets.onnx.schemas import Schema, schema_of
 
 if TYPE_CHECKING:
@@ -24,6 +25,8 @@ class Spelling(NamedTuple):
 
 
 def spell(g: Lowerer, node: Node) -> Spelling:
+    if node.op == "Foreign":
+        return Spelling(list(node.inputs), node.attrs["call"].attributes, foreign_schema(node, g.opset))
     schema = schema_of(node.op, g.opset)
     if schema is None:
         raise Unsupported(f"Opset {g.opset} has no {node.op} operator.")

@@ -13,9 +13,10 @@ from typing import Any
 import numpy as np
 
 from torchferry.graph import Value
+from torchferry.graph.kernels import evaluate
 from torchferry.targets.onnx.program import Body, Port, Step
 
-_FLOAT, _INT, _STRING, _GRAPH, _FLOATS, _INTS, _STRINGS = 1, 2, 3, 5, 6, 7, 8
+_FLOAT, _INT, _STRING, _TENSOR, _GRAPH, _FLOATS, _INTS, _STRINGS, _TENSORS = range(1, 10)
 
 
 def _varint(number: int) -> bytes:
@@ -72,23 +73,30 @@ def _attribute(name: str, kind: int, value: Any, source_lines: bool) -> bytes:
     return text(1, name) + content + integer(20, kind)
 
 
+def _tensor(field: int, value: Value) -> bytes:
+    return nested(field, _tensor_start("", value) + nested(9, evaluate(value).tobytes()))
+
+
 _ATTRIBUTE_FIELDS: dict[int, tuple[int, Any]] = {
     _FLOAT: (2, _real),
     _INT: (3, integer),
     _STRING: (4, text),
+    _TENSOR: (5, _tensor),
     _FLOATS: (7, _real),
     _INTS: (8, integer),
     _STRINGS: (9, text),
+    _TENSORS: (10, _tensor),
 }
 
 
 def _node(step: Step, source_lines: bool) -> bytes:
     parts = [text(1, name) for name in step.inputs] + [text(2, name) for name in step.outputs]
-    parts += [text(3, step.name), text(4, step.op)]
+    domain, _, op = step.op.rpartition("::")
+    parts += [text(3, step.name), text(4, op)]
     parts += [nested(5, _attribute(name, *typed, source_lines)) for name, typed in step.attributes.items()]
     if source_lines and step.origin.file:
         parts.append(text(6, str(step.origin)))
-    return b"".join(parts)
+    return b"".join(parts) + (text(7, domain) if domain else b"")
 
 
 def graph_start(body: Body, name: str, source_lines: bool) -> bytes:
@@ -98,6 +106,8 @@ def graph_start(body: Body, name: str, source_lines: bool) -> bytes:
 
 def graph_end(body: Body) -> bytes:
     ports = [(11, port) for port in body.inputs] + [(12, port) for port in body.outputs]
+    outputs = {port.name for port in body.outputs}
+    ports += [(13, port) for step in body.steps for port in step.stated if port.name not in outputs]
     return b"".join(nested(field, _value_info(port)) for field, port in ports)
 
 
@@ -128,5 +138,5 @@ def model_start(ir_version: int, version: str, graph_length: int) -> bytes:
     return integer(1, ir_version) + PRODUCER + text(3, version) + header(7, graph_length)
 
 
-def model_end(opset: int) -> bytes:
-    return nested(8, text(1, "") + integer(2, opset))
+def model_end(domains: dict[str, int]) -> bytes:
+    return b"".join(nested(8, text(1, domain) + integer(2, version)) for domain, version in domains.items())

@@ -60,7 +60,7 @@ class Layout:
         before = 0
         while aligned and before < len(start()):
             _align(graph, before := len(start()), {value: name for name, value in program.initializers.items()})
-        self.model = [start(), *graph, wire.model_end(program.opset)]
+        self.model = [start(), *graph, wire.model_end(program.domains)]
 
 
 def _align(parts: list[bytes | Value], offset: int, names: Mapping[Value, str]) -> None:
