@@ -34,7 +34,9 @@ class Session:
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         # The integer kernels round biases, and on some processors overflow. That is not the file's doing.
         options.add_session_config_entry("session.disable_quant_qdq", "1")
-        if sum(file.stat().st_size for file in path.parent.iterdir() if file.is_file()) > LARGE_FILE:
+        if size is None:
+            size = sum(file.stat().st_size for file in path.parent.iterdir() if file.is_file())
+        if size > LARGE_FILE:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
             # The default order widens every 16-bit weight first, and so holds them all at once.
