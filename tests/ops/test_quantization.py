@@ -104,9 +104,10 @@ def test_quantization_aware_training(version):
     assert set(operators(exported(model.apply(quantization.disable_fake_quant), (x,)))).isdisjoint(PAIR)
 
 
-def test_fused_observer_must_be_off():
+@pytest.mark.parametrize("version", [0, 1])
+def test_observers_must_be_off(version):
     with pytest.raises(torchferry.ExportError, match="disable_observer"):
-        exported(trained_with_quantization(1), (torch.randn(2, 3, 5),))
+        exported(trained_with_quantization(version), (torch.randn(2, 3, 5),))
 
 
 def test_weights_get_pytorchs_integers_at_ties():

@@ -1,7 +1,10 @@
 """Eager int8 models, static and dynamic."""
 
+import onnx
+import onnxruntime
 import pytest
 import torch
+import torchvision
 from harness import check, eager, exported, operators, run
 from torch import nn
 from torch.ao import quantization
@@ -202,3 +205,35 @@ def test_verification_excuses_ties_but_not_a_step_everywhere():
     assert "ties and rounding" in str(torchferry.export(model, (x,)).verification)
     with pytest.raises(torchferry.ExportError, match="Verification failed"):
         torchferry.export(lambda x: model(x, 0.004)[1], (x,))
+
+
+def test_a_residual_network_runs_on_integers(tmp_path):
+    network = torchvision.models.quantization.resnet18(num_classes=64).eval()
+    network.fuse_model()
+    network.qconfig = quantization.QConfig(
+        quantization.MinMaxObserver.with_args(reduce_range=True), quantization.default_per_channel_weight_observer
+    )
+    x = torch.randn(2, 3, 64, 64)
+    quantization.prepare(network, inplace=True)(x)
+    quantization.convert(network, inplace=True)
+    result = torchferry.export(network, (x,), tmp_path / "m.onnx", opset_version=13)
+    assert result.verification.inputs
+    assert (tmp_path / "m.onnx").stat().st_size < 12e6
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 3
+    onnxruntime.InferenceSession(tmp_path / "m.onnx", options)
+    assert operators(onnx.load(tmp_path / "fused.onnx")).count("QLinearConv") == 20
+
+
+def test_verification_admits_when_ties_swamp_it():
+    def model(x):
+        return torch.fake_quantize_per_tensor_affine(x, 0.0213, 0, -128, 127).mul(999).sin()
+
+    ties = (torch.arange(-100, 100) + 0.5) * 0.0213
+    found = torchferry.export(model, (ties,)).verification
+    assert "only a gross fault" in str(found)
+    assert found.largest_error > 0.01
+
+
+def test_dynamic_needs_only_opset_11():
+    check(quantization.quantize_dynamic(nn.Sequential(nn.Linear(6, 5))), torch.randn(2, 6), torch.randn(3, 6), opset=11)

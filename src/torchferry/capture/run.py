@@ -31,6 +31,7 @@ from torchferry.graph import DType, Graph, Value
 from torchferry.graph.dims import Dim
 from torchferry.inputs import Axes, Call
 from torchferry.model import Model
+from torchferry.ops.quantization import STILL_OBSERVING
 from torchferry.ops.values import META_REMEDY, Complex, Held, dtype_of
 
 _MOST_RUNS = 64
@@ -51,6 +52,7 @@ def capture(
     model: Model, call: Call, names: list[str], axes: Axes, custom: Custom, *, overridable_weights: bool
 ) -> Capture:
     """Run the model until a run teaches the plan nothing. Without dynamic control flow, that is once."""
+    _refuse_observers(model)
     plan = Plan()
     installer = Installer(plan)
 
@@ -126,6 +128,15 @@ def _run(recorder: Recorder, call: Call, inputs: list[tuple[Value, Held]], plan:
         weights=[slot.real for slot in recorder.externals.values()],
         customised=bool(recorder.custom and recorder.custom.table),
     )
+
+
+def _refuse_observers(model: Model) -> None:
+    """Eval mode does not stop an observer, and a file cannot carry its statistics from call to call."""
+    fixed = torch.ao.quantization.FixedQParamsFakeQuantize
+    for module, path in model.paths.items():
+        observes = isinstance(module, torch.ao.quantization.FakeQuantize) and not isinstance(module, fixed)
+        if observes and module.observer_enabled.any() and module.fake_quant_enabled.any():  # type: ignore[operator,union-attr]
+            raise ExportError(f"{path or 'The model'}: {STILL_OBSERVING.cause} {STILL_OBSERVING.remedy}")
 
 
 def _learn_from(error: Exception, plan: Plan) -> bool:

@@ -8,12 +8,16 @@ from typing import Any
 
 import torch
 
-from torchferry.errors import Unsupported
+from torchferry.errors import Blocker, Unsupported
 from torchferry.graph import Builder, Dim, DType, Value, dims
 from torchferry.graph.kernels import evaluate
 from torchferry.ops.registry import Axis, translates
 
 _STORAGE = (DType.uint8, DType.int8, DType.uint16, DType.int16)  # What QuantizeLinear can give.
+STILL_OBSERVING = Blocker(
+    "This fake quantisation still observes its input, so its scale moves with every call.",
+    "Call model.apply(torch.ao.quantization.disable_observer) first.",
+)
 
 
 @dataclass(frozen=True)
@@ -121,10 +125,7 @@ def fake_with_observer(
     if not enabled.scalar:
         return g.Identity(x)
     if observing.scalar:
-        raise Unsupported(
-            "This fake quantisation still observes its input, so its scale moves with every call.",
-            "Call model.apply(torch.ao.quantization.disable_observer) first.",
-        )
+        raise Unsupported(STILL_OBSERVING.cause, STILL_OBSERVING.remedy)
     return fake_per_channel(g, x, scale, zero, axis % max(x.rank, 1), low, high)
 
 

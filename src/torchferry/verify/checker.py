@@ -167,8 +167,19 @@ class Checker:
             rerounded = [x for mode in modes if (x := self._try_eager(inputs, mode)) and len(x) == len(want)]
             if self._difference(got, tie_broken, rerounded, steps=modes[-1].ties.met):
                 return found
+        if modes[-1].ties.met:
+            self._note_ties(got, want, rerounded)
         self.found.notes.append(f"Within what ties and rounding can change, {found}.")
         return None
+
+    def _note_ties(self, got: Tensors, want: Tensors, rerounded: Sequence[Tensors]) -> None:
+        """In a deep quantised model one tie sets off others, and a fault could hide among them."""
+        for place, name in enumerate(self.output_names):
+            if name not in self.random_outputs:
+                self.found.largest_error = max(self.found.largest_error, compare.largest_error(got[place], want[place]))
+                note = f"Rounding ties alone move much of {name!r}, so only a gross fault in it would have shown."
+                if compare.is_unsteady(want[place], [x[place] for x in rerounded]) and note not in self.found.notes:
+                    self.found.notes.append(note)
 
     def _difference(
         self, got: Tensors, want: Tensors, rerounded: Sequence[Tensors] = (), *, steps: bool = False

@@ -46,6 +46,12 @@ def drift(got: torch.Tensor, want: torch.Tensor, rerounded: Sequence[torch.Tenso
     return "differs by more than ties explain" if total > plain + _ROUNDING_MARGIN * max(excused, default=0) else None
 
 
+def is_unsteady(want: torch.Tensor, rerounded: Sequence[torch.Tensor]) -> bool:
+    """Whether other rounding changes a result by more than a fiftieth of its size."""
+    size = float(_gap(want, torch.zeros_like(want)).nan_to_num_(0, 0).sum())
+    return any(x.shape != want.shape or float(_gap(x, want).nan_to_num_(0, 0).sum()) > size / 50 for x in rerounded)
+
+
 def _gap(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     """Zero where both are NaN or the same infinity, and infinite where only one is."""
     dtype = torch.float32 if a.dtype in (torch.float32, torch.float16, torch.bfloat16) else torch.float64
