@@ -135,6 +135,31 @@ def test_a_library_is_compiled_with_tvm():
     assert (result if hasattr(result, "numpy") else result[0]).numpy().tolist() == [[2, 2, 2]] * 5
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_custom_operators():
+    Path("own.py").write_text(
+        "import torch\n"
+        "@torch.library.custom_op('command::flip_sign', mutates_args=())\n"
+        "def flip_sign(x: torch.Tensor) -> torch.Tensor: return torch.from_numpy(-x.numpy())\n"
+        "def model(x): return flip_sign(x)\n"
+        "TABLE = {torch.ops.command.flip_sign.default: lambda g, x: g.Neg(x)}\n"
+    )
+    assert "--translations" in run("check", "own.py:model", *X, code=3).err
+    run("check", "own.py:model", *X, "--translations", "own.py:TABLE")
+    assert_exports(torch.neg, "own.py:model", *X, "--translations", "own.py:TABLE")
+    assert "must name a dict" in refusal("check", "own.py:model", *X, "--translations", "own.py:model")
+    assert "cannot load" in refusal("verify", "own.py:model", *X, "m.onnx", "--custom-op-library", "own.py")
+    assert "com.example=2" in refusal("export", "own.py:model", *X, "-o", "m.onnx", "--custom-opset", "com.example")
+    fallback = ["--aten-fallback", "--custom-opset", "org.pytorch.aten = 3"]
+    assert "Not verified" in run("export", "own.py:model", *X, "-o", "m.onnx", *fallback).out
+    assert run("inspect", "m.onnx", "--json").report["opsets"]["org.pytorch.aten"] == 3
+
+
+def test_a_source_file_as_windows_saves_it():
+    Path("saved.py").write_text(SOURCE, encoding="utf-8-sig", newline="\r\n")
+    assert_exports(lambda x: 2 * x, "saved.py:by_sign", *X)
+
+
 def test_a_module_by_its_dotted_name():
     Path("ferried").mkdir()
     Path("ferried/nets.py").write_text(SOURCE)
@@ -205,6 +230,7 @@ def test_weights_from_safetensors(trained, name):
     safetensors.torch.save_file(trained.state_dict(), "w.safetensors")
     assert_exports(trained, f"my model.py:{name}", *X, "--weights", "w.safetensors")
     run("verify", "my model.py:build", *X, "m.onnx", code=1)
+    assert "both ran on the weights" in run("verify", "my model.py:build", *X, "m.onnx", "-w", "w.safetensors").out
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -312,6 +338,7 @@ def foreign(op, operand, shape=("N", 3), names=("data", "result")):
 
 
 def test_verify_checks_a_foreign_file_and_says_where_it_differs():
+    Path("dangling").symlink_to("nowhere")
     report = run("verify", "my model.py:double", foreign("Mul", 2), "--json").report
     assert report["verification"]["largest_error"] == 0 and "N=3" in report["verification"]["inputs"]
     message = run("verify", "my model.py:double", *X, foreign("Mul", [2, 2.1, 2]), code=1).err

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from torchferry.cli import inspecting
+from torchferry.cli import inspecting, specs
 from torchferry.cli.request import Request
 from torchferry.cli.terminal import session
 from torchferry.version import __version__
@@ -35,6 +35,8 @@ Trust = Annotated[bool, typer.Option("--trust-code", help="Run code from a hub r
 Opset = Annotated[
     int | None, typer.Option("--opset", "--opset-version", metavar="N", help="9 to 28. The default is 20.")
 ]
+Table = Annotated[str | None, typer.Option(metavar="file.py:name", help="A dict of translations for operators.")]
+Kernels = Annotated[list[Path] | None, typer.Option(help="ONNX Runtime's kernels for custom operators.")]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, also after an error.")]
 
 
@@ -62,6 +64,12 @@ def export(
     dtype: DType = None,
     output_name: Annotated[list[str] | None, typer.Option(metavar="NAME", help="Name the next output.")] = None,
     external_data: Annotated[bool | None, typer.Option(help="Weights in a second file. Default: past 2 GB.")] = None,
+    translations: Table = None,
+    custom_op_library: Kernels = None,
+    custom_opset: Annotated[list[str] | None, typer.Option(metavar="DOMAIN=N", help="A domain's version.")] = None,
+    aten_fallback: Annotated[
+        bool, typer.Option("--aten-fallback", help="Write ATen nodes for what ONNX lacks.")
+    ] = False,
     target: Annotated[str | None, typer.Option(metavar="JSON", help="For a library: TVM's target.")] = None,
     verify: Annotated[bool, typer.Option(help="Compare the file with the model at several sizes.")] = True,
     pretrained: Pretrained = True,
@@ -74,7 +82,15 @@ def export(
         request = Request.of(model, inputs, weights, weights_key, dtype, pretrained, cache, trust_code)
         with terminal.working("Importing PyTorch"):
             from torchferry.cli import exporting
-        options = {"opset_version": opset, "external_data": external_data, "target": target}
+        options = {
+            "opset_version": opset,
+            "external_data": external_data,
+            "custom_translation_table": translations,
+            "custom_op_libraries": custom_op_library,
+            "custom_opsets": custom_opset and specs.domain_versions(custom_opset),
+            "operator_export_type": "ONNX_ATEN_FALLBACK" if aten_fallback else None,
+            "target": target,
+        }
         exporting.export(terminal, request, output, output_name or [], verify, options)
 
 
@@ -83,6 +99,7 @@ def verify(
     model: Model,
     file: File,
     inputs: Inputs = None,
+    custom_op_library: Kernels = None,
     weights: Weights = None,
     weights_key: WeightsKey = None,
     dtype: DType = None,
@@ -97,7 +114,7 @@ def verify(
         found = inspecting.read_whole(file)
         with terminal.working("Importing PyTorch"):
             from torchferry.cli import verifying
-        verifying.verify(terminal, request, found)
+        verifying.verify(terminal, request, found, custom_op_library or [])
 
 
 @app.command()
@@ -105,6 +122,7 @@ def check(
     model: Model,
     inputs: Inputs = None,
     opset: Annotated[int | None, typer.Option(metavar="N", help="List what blocks this opset.")] = None,
+    translations: Table = None,
     weights: Weights = None,
     weights_key: WeightsKey = None,
     dtype: DType = None,
@@ -118,7 +136,7 @@ def check(
         request = Request.of(model, inputs, weights, weights_key, dtype, pretrained, cache, trust_code)
         with terminal.working("Importing PyTorch"):
             from torchferry.cli import exporting
-        exporting.check(terminal, request, opset)
+        exporting.check(terminal, request, opset, translations)
 
 
 @app.command()

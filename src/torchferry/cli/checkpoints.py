@@ -124,8 +124,8 @@ def _chosen(path: Path, key: str | None, wanted: Mapping[str, Any]) -> dict[str,
 
 
 @contextlib.contextmanager
-def lent(model: Any, path: Path, key: str | None) -> Iterator[None]:
-    """In this block the model has the checkpoint's weights."""
+def lent(model: Any, path: Path, key: str | None) -> Iterator[list[str]]:
+    """In this block the model has the checkpoint's weights. Yields what verification should add of them."""
     if not isinstance(model, torch.nn.Module):
         raise ExportError(f"--weights needs a model that is a torch.nn.Module, and this is a {type(model).__name__}.")
     wanted = model.state_dict()
@@ -135,7 +135,7 @@ def lent(model: Any, path: Path, key: str | None) -> Iterator[None]:
         vars(state := OrderedDict(state)).update(vars(wanted))  # The versions of the modules' formats.
         with failing_as(f"The weights in {str(path)!r} do not fit the model"):
             model.load_state_dict(state)
-        yield
+        yield []
     else:
-        with Weights(model, state).lent():
-            yield
+        with (weights := Weights(model, state)).lent():
+            yield [weights.note]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -40,11 +40,16 @@ def export(
     of_format = {name: x for name, x in of_format.items() if x is not None}
     compiled = output.suffix.lower() in _LIBRARIES
     if any(compiled != (name == "target") for name in of_format):
-        raise ExportError("--opset and --external-data are only for ONNX files, and --target is only for a .so file.")
+        raise ExportError(
+            "--opset, --external-data and custom operators are only for ONNX files, and --target only for a .so file."
+        )
+    for library in of_format.get("custom_op_libraries", ()):
+        onnx_file.regular_file(library)
     _check_opset(of_format.get("opset_version"))
     _check_destination(output, request)
     terminal.report["files"] = []
     with models.loaded(terminal, request) as parts:
+        of_format |= _translations(of_format.get("custom_translation_table"))
         # An encoder and its decoder belong together, so neither is written until both have passed.
         held_back = len(parts) > 1 and not compiled
         results: list[tuple[Part, Path, Any]] = []
@@ -58,6 +63,8 @@ def export(
             if held_back:
                 with terminal.working(f"Writing {path}"), _outcomes(part):
                     result.save(path)
+            if result.verification:
+                result.verification.notes += part.notes
             facts = _show_library(terminal, path) if compiled else _show_onnx(terminal, path)
             terminal.line(in_our_words(result.verification or "Not verified."))
             terminal.report["files"].append(facts | {"verification": as_data(result.verification)})
@@ -81,15 +88,15 @@ def _show_onnx(terminal: Terminal, path: Path) -> dict[str, Any]:
     return facts
 
 
-def check(terminal: Terminal, request: Request, opset: int | None) -> None:
+def check(terminal: Terminal, request: Request, opset: int | None, translations: str | None) -> None:
     """One capture is lowered to each opset in turn. A model of several parts needs what its neediest does."""
     _check_opset(opset)
     terminal.report |= {"lowest_opset": None, "blockers": []}
     with models.loaded(terminal, request) as parts:
-        results = []
+        results, options = [], _translations(translations) | {"opset_version": OPSETS[-1]}
         for part in parts:
             with terminal.working("Capturing the model"), _outcomes(part):
-                results.append(torchferry.export(part.model, opset_version=OPSETS[-1], **part.options(verify=False)))
+                results.append(torchferry.export(part.model, **options, **part.options(verify=False)))
         below = None
         for lowest in OPSETS:
             with terminal.working(f"Trying opset {lowest}"):
@@ -104,6 +111,15 @@ def check(terminal: Terminal, request: Request, opset: int | None) -> None:
     terminal.line(f"Nothing blocks the export at opset {opset or lowest}.")
     if below and opset is None:
         terminal.line(in_our_words(f"\n{below}"))
+
+
+def _translations(where: str | None) -> dict[str, Any]:
+    if where is None:
+        return {}
+    source, _, name = where.rpartition(":")
+    if not source or not isinstance(table := models.named_in(source, name), Mapping):
+        raise ExportError(f"--translations must name a dict, as in file.py:TABLE, and {where!r} does not.")
+    return {"custom_translation_table": table}
 
 
 def _refusal(results: list[torchferry.Export], opset: int) -> ExportError | None:

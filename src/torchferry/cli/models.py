@@ -14,6 +14,7 @@ import sys
 import warnings
 import zipfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -54,17 +55,19 @@ def _parts(request: Request, keep: contextlib.ExitStack) -> list[Part]:
         part = _built(lambda: Part(build()), request)
     elif dtype:
         part.cast(dtype)
+    notes = []
     if request.weights:
-        keep.enter_context(checkpoints.lent(part.module, request.weights, request.weights_key))
+        notes = keep.enter_context(checkpoints.lent(part.module, request.weights, request.weights_key))
     elif isinstance(part.module, torch.nn.Module) and any(x.is_meta for x in part.module.parameters()):
         raise ExportError("The model is on the meta device, so it has no weights. Give them with --weights.")
     if described := request.specs or request.example_files:
         part = examples.part_from(part.model, request)
     if not isinstance(found, Repository):
-        return [part]
+        return [replace(part, notes=notes)]
     if not request.cache:
         part.model.config.use_cache = False
-    return [found.checked(part)] if described else found.parts(part.model, cache=request.cache)
+    parts = [found.checked(part)] if described else found.parts(part.model, cache=request.cache)
+    return [replace(part, notes=notes) for part in parts]
 
 
 def _built(build: Callable[[], Part], request: Request) -> Part:
@@ -107,11 +110,7 @@ def _found(request: Request) -> Part | Repository:
 
 def _from_code(source: str, name: str, request: Request) -> Part:
     """The name is a model, a function of tensors, or what makes a model or `(model, args)` from no arguments."""
-    module = _imported(source)
-    try:
-        named: Any = functools.reduce(getattr, name.split("."), module)
-    except AttributeError:
-        raise ExportError(f"{source!r} has no {name!r}. {suggestion(name, dir(module))}") from None
+    named = named_in(source, name)
     makes = isinstance(named, type) or (not isinstance(named, torch.nn.Module) and _needs_nothing(named))
 
     def build() -> Part:
@@ -133,6 +132,14 @@ def _needs_nothing(function: Any) -> bool:
     return True
 
 
+def named_in(source: str, name: str) -> Any:
+    module = _imported(source)
+    try:
+        return functools.reduce(getattr, name.split("."), module)
+    except AttributeError:
+        raise ExportError(f"{source!r} has no {name!r}. {suggestion(name, dir(module))}") from None
+
+
 def _imported(source: str) -> Any:
     path = Path(source).expanduser()
     is_file = path.suffix == ".py"
@@ -144,6 +151,9 @@ def _imported(source: str) -> Any:
     with failing_as(f"Cannot import {source!r}"):
         if not is_file:
             return importlib.import_module(source)
+        for module in map(sys.modules.get, (path.stem, "torchferry_model")):
+            if getattr(module, "__file__", None) == str(path.resolve()):
+                return module  # A second run would define its operators again.
         name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "torchferry_model"
         spec = importlib.util.spec_from_file_location(name, path.resolve())
         assert spec and spec.loader

@@ -66,6 +66,16 @@ def parse(texts: Iterable[str]) -> list[Spec]:
     return _tied(specs)
 
 
+def domain_versions(texts: Iterable[str]) -> dict[str, int]:
+    """What `--custom-opset` says."""
+    versions = {}
+    for text in texts:
+        if not (found := re.fullmatch(r"\s*([^=:\s]+)\s*[=:]\s*([1-9][0-9]{0,8})\s*", text)):
+            raise ExportError(f"Cannot read --custom-opset {text!r}. Write it like com.example=2.")
+        versions[found[1]] = int(found[2])
+    return versions
+
+
 def dtype_named(word: str) -> str | None:
     return DTYPES.get(re.sub(r"\s|^\s*(torch|numpy|np)\s*\.", "", word.casefold()))
 

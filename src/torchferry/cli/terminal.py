@@ -20,7 +20,13 @@ from torchferry.errors import Blocker, ExportError
 # Control characters could move the cursor, and those of text direction could disguise a name.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # The library's remedies, in the command's words.
-_OPTIONS = {"Pass opset_version=": "Pass --opset ", "verify_inputs[": "extra input [", "args and kwargs": "The inputs"}
+_OPTIONS = {
+    "Pass opset_version=": "Pass --opset ",
+    "verify_inputs[": "extra input [",
+    "args and kwargs": "The inputs",
+    "custom_translation_table=": "--translations",
+    "custom_op_libraries=": "--custom-op-library",
+}
 
 
 class Exit(enum.IntEnum):

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import torch
 
 from torchferry import trees
 from torchferry.cli import examples, models
 from torchferry.cli.exporting import as_data, call_of, input_names, run_once
+from torchferry.cli.inspecting import total_size
 from torchferry.cli.onnx_file import OnnxFile, Port
 from torchferry.cli.request import Request
 from torchferry.cli.specs import DTYPES, Axis, Spec
@@ -20,7 +22,7 @@ from torchferry.verify import Checker, Mismatch, Verification
 from torchferry.verify.runtime import Session
 
 
-def verify(terminal: Terminal, request: Request, file: OnnxFile) -> None:
+def verify(terminal: Terminal, request: Request, file: OnnxFile, libraries: list[Path]) -> None:
     terminal.report["path"] = str(file.path)
     for port in (*file.inputs, *file.outputs):
         if port.dtype not in DTYPES or "complex" in port.dtype:
@@ -32,7 +34,7 @@ def verify(terminal: Terminal, request: Request, file: OnnxFile) -> None:
         if not (part.args or part.kwargs or isinstance(part.model, torch.export.ExportedProgram)):
             part = examples.part_from(part.model, request._replace(specs=list(map(_spec_of, file.inputs))))
         try:
-            found = _compared(part, file)
+            found = _compared(part, file, libraries)
         except Mismatch as error:
             raise Failure(Exit.mismatch, error) from None
     terminal.report["verification"] = as_data(found)
@@ -40,13 +42,13 @@ def verify(terminal: Terminal, request: Request, file: OnnxFile) -> None:
     terminal.line(in_our_words(found))
 
 
-def _compared(part: Part, file: OnnxFile) -> Verification:
+def _compared(part: Part, file: OnnxFile, libraries: list[Path]) -> Verification:
     model, call = call_of(part)
     names = input_names(part, call)
     fed = _places(file.inputs, names, "inputs")
     axes = declare_axes(call, names, None, _dynamic_axes(part, call, names, dict(zip(fed, file.inputs, strict=True))))
     with failing_as(f"ONNX Runtime cannot load {str(file.path)!r}"):
-        session = Session(file.path)
+        session = Session(file.path, libraries, total_size(file))
     outputs = [trees.name_of(path, "output") for path, _ in trees.results(run_once(model, call))]
     kept = _places(file.outputs, outputs, "outputs")
 
@@ -59,6 +61,7 @@ def _compared(part: Part, file: OnnxFile) -> Verification:
         found = checker.verify(Call(model.function, (), kwargs).tensors for kwargs in part.more_inputs)
     for word, all_names, places in (("input", names, fed), ("output", outputs, kept)):
         found.notes += [f"The file has no {word} {x!r}." for n, x in enumerate(all_names) if n not in places]
+    found.notes += part.notes
     return found
 
 

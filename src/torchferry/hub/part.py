@@ -29,6 +29,7 @@ class Part:
     input_names: list[str] = field(default_factory=list)
     axes: dict[str, dict[int, str]] = field(default_factory=dict)  # The dynamic ones, by input name.
     more_inputs: list[dict[str, Any]] = field(default_factory=list)  # Other `kwargs` that must be verified.
+    notes: list[str] = field(default_factory=list)  # To report with its verification.
     role: str = ""  # Where a model makes several files, all but the main one have a role, such as "encoder".
 
     def options(self, verify: bool = True) -> dict[str, Any]:
