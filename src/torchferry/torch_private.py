@@ -89,7 +89,7 @@ def called_under_autocast(device: str) -> bool:
 
 def operator_name(operator: Any) -> str | None:
     """ "aten::add.Tensor" or "aten::gelu.default" for an overload or a custom op, and "aten::add" for a packet."""
-    operator = operator._opoverload if isinstance(operator, torch.library.CustomOpDef) else operator
+    operator = operator._opoverload if isinstance(operator, torch._library.custom_ops.CustomOpDef) else operator
     if isinstance(operator, Overload):
         return f"{operator._schema.name}.{operator._overloadname}"
     return operator._qualified_op_name if isinstance(operator, torch._ops.OpOverloadPacket) else None
@@ -112,7 +112,7 @@ def fake_kernel(overload: Overload) -> Callable[..., Any] | None:
 
 def script_type(dtype: torch.dtype | None, sizes: list[int | None] | None) -> Any:
     kind = torch._C.TensorType.get()
-    return kind.with_dtype(dtype).with_sizes(sizes) if dtype else kind
+    return kind.with_dtype(dtype).with_sizes(sizes or []) if dtype else kind
 
 
 def counted_writes() -> contextlib.AbstractContextManager[Any]:

@@ -135,7 +135,7 @@ def _refuse_observers(model: Model) -> None:
     fixed = torch.ao.quantization.FixedQParamsFakeQuantize
     for module, path in model.paths.items():
         observes = isinstance(module, torch.ao.quantization.FakeQuantize) and not isinstance(module, fixed)
-        if observes and module.observer_enabled.any() and module.fake_quant_enabled.any():  # type: ignore[operator,union-attr]
+        if observes and module.observer_enabled.any() and module.fake_quant_enabled.any():  # type: ignore[operator]
             raise ExportError(f"{path or 'The model'}: {STILL_OBSERVING.cause} {STILL_OBSERVING.remedy}")
 
 

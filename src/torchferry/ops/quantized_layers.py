@@ -223,7 +223,7 @@ def recurrent(
     x, states, finals = x.swap(0, 1) if batch_first else x, [start] if isinstance(start, Value) else start, []
     for level in range(count):
         runs = [
-            _run(kind, x, [s.select(0, n) for s in states], *layers[n], cells[n].cell[2], backwards=n % sides == 1)
+            _run(kind, x, [s.select(0, n) for s in states], layers[n], cells[n].cell[2], backwards=n % sides == 1)
             for n in range(level * sides, (level + 1) * sides)
         ]
         x = g.Concat(*(run[-1] for run in runs), axis=2)
@@ -233,9 +233,10 @@ def recurrent(
 
 
 def _run(
-    kind: str, x: Value, start: Sequence[Value], inputs: Layer, hidden: Layer, reduce_range: bool, *, backwards: bool
+    kind: str, x: Value, start: Sequence[Value], layers: Sequence[Layer], reduce_range: bool, *, backwards: bool
 ) -> list[Value]:
     """One direction of one layer: its last state, and its outputs. All steps of the input share one grid."""
+    inputs, hidden = layers
 
     def in_order(steps: Value) -> Value:
         return translated("flip", steps, [0]) if backwards else steps

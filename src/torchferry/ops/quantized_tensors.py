@@ -118,7 +118,7 @@ class Quantizing(Translation):
     """The translation of one call that takes or gives quantised data."""
 
     def __init__(self, inner: Translation | None, name: str, results: list[Any], packed: dict[int, Packed]) -> None:
-        super().__init__(inner and inner.function, name.partition(".")[0])  # type: ignore[arg-type]
+        super().__init__(inner and inner.function, name.partition(".")[0])
         self.inner, self.results, self.packed = inner, results, packed
 
     def __call__(self, g: Builder, arguments: Arguments, reals: Arguments, result: torch.dtype) -> Any:

@@ -37,8 +37,8 @@ class Ties:
     def _moved(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         name = func.name()
         if name.startswith(("aten::quantized_lstm", "aten::quantized_gru")):
-            place = 2 if name.endswith(".input") else 3
-            args[place] = [self._cell(cell) for cell in args[place]]
+            cells = 2 if name.endswith(".input") else 3
+            args[cells] = [self._cell(cell) for cell in args[cells]]
             return func(self._nudged(args[0]), *args[1:], **kwargs)
         first = args[0] if args and isinstance(args[0], torch.Tensor) else None
         if first is not None and first.is_floating_point():

@@ -93,7 +93,7 @@ def symbolic_functions(recorder: Recorder) -> Iterator[None]:
     with contextlib.ExitStack() as restore:
         for cls, forward in replacements.items():
             own = vars(cls).get("forward")
-            restore.callback(*((setattr, cls, "forward", own) if own else (delattr, cls, "forward")))  # type: ignore[arg-type]
+            restore.callback(*((setattr, cls, "forward", own) if own else (delattr, cls, "forward")))
             cls.forward = staticmethod(forward)  # type: ignore[attr-defined]
         yield
 
@@ -148,7 +148,9 @@ def _record(
         held = [recorder._fitted(x, real, values) for x, real in zip(held, tensors, strict=True)]
     except Unsupported as problem:
         held = [recorder._missing(problem, values, real) for real in tensors]
-    traced = {id(real): Traced.of(recorder, Slot(x, real)) for x, real in zip(held, tensors, strict=True)}
+    traced: dict[int, torch.Tensor] = {
+        id(real): Traced.of(recorder, Slot(x, real)) for x, real in zip(held, tensors, strict=True)
+    }
     for target, real in changed:
         lost = Unsupported(f"This uses what the function of {owner} wrote in place.", "Return that tensor.")
         source = traced.get(id(real))
