@@ -6,6 +6,7 @@ import contextlib
 import functools
 import importlib.util
 import inspect
+import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
@@ -23,6 +24,7 @@ from torchferry.options import Options, checked_options
 from torchferry.pipeline import Pipeline, exclusively
 from torchferry.verify import Verification
 from torchferry.verify.runtime import as_real
+from torchferry.weights import Source, Weights
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -51,6 +53,7 @@ class Compiled:
         self.input_names, self.output_names = list(pipeline.input_names), list(pipeline.output_names)
         self.verification: Verification | None = None
         self._executable = tvm.build(self.module, self.target)
+        self._turn = threading.Lock()  # A virtual machine runs one call at a time.
         self._shapes: set[tuple[torch.Size, ...]] = set()
 
     def save(self, f: files.Destination) -> None:
@@ -83,7 +86,9 @@ class Compiled:
             self._shapes.clear()
             tvm.get_global_func("vm.builtin.memory_manager.clear")()
         dense = (as_real(x).cpu().contiguous() for x in inputs)
-        results = self._main(*(tvm.runtime.from_dlpack(x.clone() if x.data_ptr() % _ALIGNMENT else x) for x in dense))
+        tensors = [tvm.runtime.from_dlpack(x.clone() if x.data_ptr() % _ALIGNMENT else x) for x in dense]
+        with self._turn:
+            results = self._main(*tensors)
         return [torch.from_dlpack(result) for result in results]
 
     def runner(self, graph: Graph | None = None) -> Runner:
@@ -115,6 +120,7 @@ def to_tvm(
     target: Any = None,
     verify: bool = True,
     verify_inputs: Sequence[Any] | None = None,
+    weights: Source | None = None,
 ) -> Compiled:
     """Compile a module or a function with Apache TVM, once for every size that it declares.
 
@@ -136,6 +142,7 @@ def to_tvm(
     files.path_of(f)
     target = target_of(target)
     borrowed, call = borrow(model, args, kwargs)
+    borrowed.checkpoint = None if weights is None else Weights(model, weights)
     with exclusively(), borrowed:
         pipeline = Pipeline(borrowed, call, options)
         program, found = pipeline.deliver(lambda: contextlib.nullcontext(Compiled(pipeline, target)), verify=verify)

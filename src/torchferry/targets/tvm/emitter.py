@@ -299,6 +299,8 @@ def _shared_values(graph: Graph) -> set[Value]:
             fused = len(set(ends)) == 1 and ends[0]
             if len(ends) > 1 and not fused:
                 shared.add(value)
-            for x in filter(None, node.inputs) if ends or node.op == "AsSize" else ():
+            for x in (
+                filter(None, node.needs() if node.subgraphs() else node.inputs) if ends or node.op == "AsSize" else ()
+            ):
                 readers[x].append(fused or value if node.op in POINTWISE and x.shape == value.shape else None)
     return shared

@@ -142,6 +142,10 @@ class Kernel:
         self._atoms[symbol] = self.let(value), len(self._blocks) - 1
         return symbol.expr
 
+    def named(self, index: Dim, limit: Dim | None = None) -> Dim:
+        """The same number as one symbol, which keeps the expressions that use it short."""
+        return index if isinstance(index, int) else self.index(self.size(index), limit)
+
     def local(self, dtype: DType, count: int = 1) -> Storage:
         storage = Storage(dtype)
         self._locals[storage] = self._on_stack(ex.held_as(dtype), count)

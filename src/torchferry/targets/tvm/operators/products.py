@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,12 +19,14 @@ from torchferry.graph.ir import Array
 from torchferry.graph.kernels import evaluate
 from torchferry.targets.tvm import expressions as ex
 from torchferry.targets.tvm.emitter import Emitter, emits
+from torchferry.targets.tvm.expressions import Expression
 from torchferry.targets.tvm.kernel import Index, Kernel, Processor, Storage, ravel, typical, unravel
 from torchferry.targets.tvm.operators.pointwise import require_broadcast
-from torchferry.targets.tvm.tensors import Order, Sink, Tensor, broadcast_index, channels_last, plain
+from torchferry.targets.tvm.tensors import Sink, Tensor, broadcast_index, channels_last, plain
 
 _TILES = 32  # The most tiles that use a piece of a panel while it is in the cache.
 _DEEPEST = 512  # The most rows of a panel in one piece.
+_WORTH_FETCHING = 64  # The fewest rows of a piece for which the next is fetched ahead.
 _MOST_ROWS = 8  # Each row of a tile takes a general register.
 
 
@@ -36,6 +38,10 @@ class Tile(NamedTuple):
     @property
     def width(self) -> int:
         return self.vectors * self.lanes
+
+    @property
+    def area(self) -> int:
+        return self.rows * self.width
 
     def start(self, panel: Dim, columns: Dim) -> Dim:
         """The last panel overlaps the one before it."""
@@ -100,76 +106,86 @@ def _pieces(depth: Shape) -> tuple[Shape, Shape]:
     return axes[:cut], axes[cut:]
 
 
-def _product(
-    e: Emitter,
-    order: Order,
-    batch: Shape,
-    rows: Shape,
-    depth: Shape,
-    read: Callable[[Kernel, Index, Index, Index], Any],
-    matrix: Tensor,
-    place: Callable[[Index, Index, Dim], Index],
-) -> Tensor:
+class _Product:
     """`read` takes indices into `batch`, `rows` and `depth`. `place` gives the result's index for a column of a row."""
-    dtype, columns, count = matrix.dtype, matrix.shape[-1], dims.prod(rows)
-    e.require(dims.eq(dims.prod(depth), matrix.shape[-2]))
-    tile = _tile(e.processor, dtype, count, columns)
-    packed, (outer, inner) = _packed(e, matrix, e.node.needs()[1], tile), _pieces(depth)
-    pieces, steps, panels = dims.prod(outer), dims.prod(inner), dims.ceildiv(columns, tile.width)
-    tiles = dims.ceildiv(count, tile.rows)
-    blocks, area = dims.ceildiv(tiles, _TILES), tile.rows * tile.width
 
-    def accumulate(
-        k: Kernel, sums: Storage, slot: Dim, at: Index, first: Dim, piece: Dim, start: Dim, ahead: Any
+    def __init__(
+        self,
+        e: Emitter,
+        batch: Shape,
+        rows: Shape,
+        depth: Shape,
+        matrix: Tensor,
+        read: Callable[[Kernel, Index, Index, Index], Expression],
+        place: Callable[[Index, Index, Dim], Index],
     ) -> None:
-        lane, registers = k.lane(tile.lanes), k.local(dtype, area)
-        vectors = [offset + lane for offset in range(0, area, tile.lanes)]
-        indices = [unravel(k.index(k.size(dims.minimum(first + r, count - 1))), rows) for r in range(tile.rows)]
-        for vector in vectors:
-            k.store(registers, vector, ex.literal(0, dtype))
-        for within in k.nest(inner):
-            step, (*taps, high, low) = ravel(within, inner), (*unravel(piece, outer), *within)
-            if ahead:
-                k.prefetch(packed, start + steps * tile.width + ahead(step))
-            right = [k.load(packed, start + step * tile.width + vector) for vector in vectors[: tile.vectors]]
-            for r, row in enumerate(indices):
-                left = k.let(ex.spread(read(k, at, row, (*taps, high * inner[-1] + low)), tile.lanes))
-                for vector, factor in zip(vectors[r * tile.vectors :], right, strict=False):
-                    k.store(registers, vector, ex.add(ex.mul(left, factor), k.load(registers, vector)))
-        for _ in k.provided(dims.gt(piece, 0)):
-            for vector in vectors:
-                k.store(registers, vector, ex.add(k.load(registers, vector), k.load(sums, slot + vector)))
-        for vector in vectors:
-            k.store(sums, slot + vector, k.load(registers, vector))
+        e.require(dims.eq(dims.prod(depth), matrix.shape[-2]))
+        self.batch, self.rows, self.read, self.place = batch, rows, read, place
+        self.dtype, self.matrices, self.columns = matrix.dtype, matrix.shape[:-2], matrix.shape[-1]
+        self.count = dims.prod(rows)
+        self.tile = _tile(e.processor, self.dtype, self.count, self.columns)
+        self.packed = _packed(e, matrix, e.node.needs()[1], self.tile)
+        self.outer, self.inner = _pieces(depth)
 
-    def product(k: Kernel, sink: Sink) -> None:
-        tasks = (*batch, blocks, panels)
-        for task in k.loop(dims.prod(tasks), work=dims.prod([*batch, count, columns, *depth]) // 8):
-            *others, block, panel = (
-                i if i == 0 else k.index(k.size(i), n) for i, n in zip(unravel(task, tasks), tasks, strict=True)
-            )
-            at, sums = tuple(others), k.local(dtype, area * (1 if pieces == 1 else _TILES))
-            begin = k.index(k.size(block * tiles // blocks)) if blocks != 1 else 0
-            owned = k.index(k.size((block + 1) * tiles // blocks - begin)) if blocks != 1 else tiles
-            own = ravel(broadcast_index(at, batch, matrix.shape[:-2]), matrix.shape[:-2]) * panels + panel
+    def product(self, k: Kernel, sink: Sink) -> None:
+        """A thread's task is one panel, for one block of tiles."""
+        tile, pieces, steps = self.tile, dims.prod(self.outer), dims.prod(self.inner)
+        tiles, panels = dims.ceildiv(self.count, tile.rows), dims.ceildiv(self.columns, tile.width)
+        blocks = dims.ceildiv(tiles, _TILES)
+        tasks = (*self.batch, blocks, panels)
+        for task in k.loop(
+            dims.prod(tasks), work=dims.prod([*self.batch, self.count, self.columns, pieces, steps]) // 8
+        ):
+            *batch, block, panel = map(k.named, unravel(task, tasks), tasks)
+            begin = k.named(block * tiles // blocks)
+            owned = k.named((block + 1) * tiles // blocks - begin)
+            matrix = ravel(broadcast_index(batch, self.batch, self.matrices), self.matrices)
+            sums = k.local(self.dtype, tile.area * (1 if pieces == 1 else _TILES))
             for piece in k.loop(pieces):
+                start = ((matrix * panels + panel) * pieces + piece) * steps * tile.width
                 for t in k.loop(owned):
-                    first, slot = (begin + t) * tile.rows, 0 if pieces == 1 else t * area
-                    # While the tiles use one piece, they fetch the next from memory, each an equal share.
-                    stride = dims.ceildiv(tile.width, owned)
-                    ahead = (
-                        (lambda step, t=t, stride=stride: (t * steps + step) * stride) if typical(steps) >= 64 else None
-                    )
-                    accumulate(k, sums, slot, at, first, piece, (own * pieces + piece) * steps * tile.width, ahead)
+                    first, slot = (begin + t) * tile.rows, 0 if pieces == 1 else t * tile.area
+                    registers = self._multiply(k, tuple(batch), first, piece, start, (t, owned))
+                    lane = k.lane(tile.lanes)
+                    vectors = [offset + lane for offset in range(0, tile.area, tile.lanes)]
+                    for _ in k.provided(dims.gt(piece, 0)):
+                        for at in vectors:
+                            k.store(registers, at, ex.add(k.load(registers, at), k.load(sums, slot + at)))
+                    for at in vectors:
+                        k.store(sums, slot + at, k.load(registers, at))
                     for _ in k.provided(dims.eq(piece, pieces - 1)):
-                        for r in k.loop(
-                            tile.rows if count % tile.rows == 0 else dims.minimum(count - first, tile.rows)
-                        ):
-                            for column, _lane in k.vectors(dims.minimum(columns, tile.width), tile.lanes):
-                                index = place(at, unravel(first + r, rows), tile.start(panel, columns) + column)
-                                sink(index, k.load(sums, slot + r * tile.width + column))
+                        for row, column in self._filled(k, first):
+                            whole = tile.start(panel, self.columns) + column
+                            index = self.place(tuple(batch), unravel(first + row, self.rows), whole)
+                            sink(index, k.load(sums, slot + row * tile.width + column))
 
-    return Tensor(dtype, e.shape, order, loops=product, cost=1)
+    def _multiply(self, k: Kernel, batch: Index, first: Dim, piece: Dim, start: Dim, turn: tuple[Dim, Dim]) -> Storage:
+        """The tile from row `first` on, times the piece at `start`. Past the last row, it repeats that row."""
+        tile, steps, (t, owned) = self.tile, dims.prod(self.inner), turn
+        lane, registers = k.lane(tile.lanes), k.local(self.dtype, tile.area)
+        vectors = [offset + lane for offset in range(0, tile.area, tile.lanes)]
+        rows = [unravel(k.named(dims.minimum(first + r, self.count - 1)), self.rows) for r in range(tile.rows)]
+        for at in vectors:
+            k.store(registers, at, ex.literal(0, self.dtype))
+        for within in k.nest(self.inner):
+            step, (*taps, high, low) = ravel(within, self.inner), (*unravel(piece, self.outer), *within)
+            if typical(steps) >= _WORTH_FETCHING:  # While the tiles use one piece, each fetches its share of the next.
+                k.prefetch(
+                    self.packed, start + steps * tile.width + (t * steps + step) * dims.ceildiv(tile.width, owned)
+                )
+            right = [k.load(self.packed, start + step * tile.width + at) for at in vectors[: tile.vectors]]
+            for r, row in enumerate(rows):
+                left = k.let(ex.spread(self.read(k, batch, row, (*taps, high * self.inner[-1] + low)), tile.lanes))
+                for at, factor in zip(vectors[r * tile.vectors :], right, strict=False):
+                    k.store(registers, at, ex.add(ex.mul(left, factor), k.load(registers, at)))
+        return registers
+
+    def _filled(self, k: Kernel, first: Dim) -> Iterator[tuple[Dim, Dim]]:
+        """The places in a tile that are part of the result."""
+        tile = self.tile
+        for row in k.loop(tile.rows if self.count % tile.rows == 0 else dims.minimum(self.count - first, tile.rows)):
+            for column, _ in k.vectors(dims.minimum(self.columns, tile.width), tile.lanes):
+                yield row, column
 
 
 def _strided(e: Emitter, x: Tensor, axes: range) -> Tensor:
@@ -189,13 +205,14 @@ def matmul(e: Emitter, a: Tensor, b: Tensor) -> Tensor:
         cut -= 1
     matrix = b.reshaped((*b.shape[: max(b.rank - len(shape) + cut, 0)], *b.shape[-2:]))
 
-    def read(k: Kernel, batch: Index, row: Index, depth: Index) -> Any:
+    def read(k: Kernel, batch: Index, row: Index, depth: Index) -> Expression:
         return a.at(k, (*broadcast_index((*batch, *row), shape[:-1], a.shape[:-1]), *depth))
 
     def place(batch: Index, row: Index, column: Dim) -> Index:
         return (*batch, *row, column)
 
-    return _product(e, plain(len(shape)), shape[:cut], shape[cut:-1], a.shape[-1:], read, matrix, place)
+    loops = _Product(e, shape[:cut], shape[cut:-1], a.shape[-1:], matrix, read, place).product
+    return Tensor(a.dtype, shape, plain(len(shape)), loops=loops, cost=1)
 
 
 @emits("Convolve")
@@ -206,7 +223,7 @@ def convolve(e: Emitter, x: Tensor, matrix: Tensor, *, kernel_shape: Shape, stri
     for size in shape[2:]:
         e.require(dims.ge(size, 1))
 
-    def read(k: Kernel, group: Index, row: Index, depth: Index) -> Any:
+    def read(k: Kernel, group: Index, row: Index, depth: Index) -> Expression:
         axes = zip(row[1:], strides, depth, dilations, strict=False)
         places = (at * stride + tap * dilation for at, stride, tap, dilation in axes)
         return x.at(k, (row[0], group[0] * channels + depth[-1], *places))
@@ -214,5 +231,5 @@ def convolve(e: Emitter, x: Tensor, matrix: Tensor, *, kernel_shape: Shape, stri
     def place(group: Index, row: Index, column: Dim) -> Index:
         return (row[0], group[0] * columns + column, *row[1:])
 
-    rows, depth = (shape[0], *shape[2:]), (*kernel_shape, channels)
-    return _product(e, channels_last(x.rank), (groups,), rows, depth, read, matrix, place)
+    loops = _Product(e, (groups,), (shape[0], *shape[2:]), (*kernel_shape, channels), matrix, read, place).product
+    return Tensor(x.dtype, shape, channels_last(x.rank), loops=loops, cost=1)
