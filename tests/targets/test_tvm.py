@@ -178,7 +178,7 @@ def test_integer_division_does_not_trap():
     lowest = torch.tensor([-(2**63), 7])
     program = check(lambda a, b: torch.div(a, b, rounding_mode="trunc"), (lowest, torch.tensor([2, -1])))
     assert program(lowest, torch.tensor([-1, 2]))[0].tolist() == [-(2**63), 3]
-    with pytest.raises(ZeroDivisionError):
+    with pytest.raises(RuntimeError, match="divided by zero"):
         program(lowest, torch.tensor([1, 0]))
 
 

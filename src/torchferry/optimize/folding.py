@@ -64,9 +64,11 @@ def _affordable(static: Sequence[Node], tied: Collection[Value]) -> set[Node]:
 
 def _widens_weight(node: Node) -> bool:
     """A matrix of int8 or of 16-bit floats is stored as the model has it, and cast by the runtime."""
+    if node.op != "Cast":
+        return False
     x, y = node.needs()[0], node.outputs[0]
     narrow = x.dtype is not DType.bool and x.dtype.numpy.itemsize <= 2
-    return node.op == "Cast" and narrow and x.rank > 1 and y.byte_size > x.byte_size
+    return narrow and x.rank > 1 and y.byte_size > x.byte_size
 
 
 def _fails(node: Node) -> bool:

@@ -15,6 +15,12 @@ from torchferry.targets.tvm.emitter import Emitter
 from torchferry.targets.tvm.kernel import Processor
 from torchferry.targets.tvm.lowering import lower
 
+# LLVM's features also hold hints for tuning, which any CPU can follow.
+_INSTRUCTION_SETS = (
+    *("avx", "sse", "ssse", "fma", "f16c", "bmi", "lzcnt", "movbe", "gfni", "xop", "tbm", "egpr"),
+    *("sve", "sme", "fullfp16", "bf16", "dotprod", "v8", "v9"),
+)
+
 
 def target_of(given: Any = None) -> Any:
     """TVM's Target for anything that names one. By default, this CPU."""
@@ -29,13 +35,11 @@ def target_of(given: Any = None) -> Any:
 
 def runs_here(target: Any) -> bool:
     """Whether this CPU has every instruction that code for the target may use."""
-    here = target_of()
-    same_system = target.attrs.get("mtriple", "") in (
-        "",
-        here.attrs.get("mtriple", ""),
-        codegen.llvm_get_system_triple(),
-    )
-    return same_system and set(codegen.llvm_get_cpu_features(target)) <= set(codegen.llvm_get_cpu_features(here))
+    system = codegen.llvm_get_system_triple()
+    if str(target.attrs.get("mtriple", system)).split("-")[0] != system.split("-")[0]:
+        return False
+    lacking = set(codegen.llvm_get_cpu_features(target)) - set(codegen.llvm_get_cpu_features(target_of()))
+    return not any(feature.startswith(_INSTRUCTION_SETS) for feature in lacking)
 
 
 def _processor(target: Any) -> Processor:

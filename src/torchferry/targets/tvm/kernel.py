@@ -152,7 +152,7 @@ class Kernel:
         return storage
 
     def _on_stack(self, element: str, count: int, depth: int = -1) -> Any:
-        buffer = tirx.decl_buffer([count], element, "v", scope="local", layout=None)
+        buffer = tirx.decl_buffer([count], element, "v", layout=None)
         self._blocks[depth].statements.append(
             tirx.AllocBuffer(buffer, {"disable_lower_builtin": ex.number(1, "int32")})
         )

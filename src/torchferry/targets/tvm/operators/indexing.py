@@ -13,6 +13,7 @@ from torchferry.targets.tvm.kernel import Index, Kernel, Storage, ravel
 from torchferry.targets.tvm.operators.pointwise import FORMULAS
 from torchferry.targets.tvm.tensors import Tensor, of_size, plain, stored
 
+_MOST_LEVELS = 48  # No axis has 2 ** 48 elements.
 _OUT_OF_RANGE = "An index is out of range"
 
 
@@ -107,39 +108,45 @@ def top_k(e: Emitter, x: Tensor, *, K: Dim, axis: int, largest: int = 1, **_: An
     x, size, shape = e.cheap(x), x.shape[axis], e.shape
     e.require(dims.ge(K, 0) * dims.le(K, size))
     values, places, scratch = Storage(x.dtype), Storage(DType.int64), Storage(DType.int64)
+
+    def sort(k: Kernel, row: Index) -> None:
+        first, side = ravel(row, resized(x.shape, axis, 1)) * 2 * size, k.local(DType.int64)
+
+        def element(address: Dim) -> tuple[Expression, Expression]:
+            place = k.load(scratch, address)
+            return x.at(k, resized(row, axis, k.index(place))), place
+
+        def merge(source: Dim, target: Dim, run: Dim, count: Dim) -> None:
+            """Of `count` places from `source` on, the first `run` are in order, and so are the others."""
+            taken = k.local(DType.int64)  # How many have come from the left.
+            k.store(taken, 0, k.size(0))
+            for i in k.loop(dims.minimum(count, K)):
+                a = k.index(k.load(taken))
+                right_remains = dims.lt(run + i - a, count)
+                left, right = element(source + a), element(source + (run + i - a) * right_remains)
+                ahead = _above(right[0], left[0]) if largest else _above(left[0], right[0])
+                from_right = ex.both(ex.ne(k.size(right_remains), 0), ex.either(ex.le(k.size(run), k.size(a)), ahead))
+                k.store(scratch, target + i, ex.select(from_right, right[1], left[1]))
+                k.store(taken, 0, ex.select(from_right, k.size(a), k.size(a + 1)))
+
+        for i in k.loop(size):
+            k.store(scratch, first + i, k.size(i))
+        k.store(side, 0, k.size(0))
+        for level in k.loop(_MOST_LEVELS):
+            run, read = k.index(ex.left(1, k.size(level))), k.index(k.load(side))
+            for _unsorted in k.provided(dims.lt(run, size)):
+                for pair in k.loop(dims.ceildiv(size, 2 * run)):
+                    start, count = first + pair * 2 * run, dims.minimum(size - pair * 2 * run, 2 * run)
+                    merge(start + read * size, start + (1 - read) * size, run, count)
+                k.store(side, 0, k.size(1 - read))
+        for i in k.loop(K):
+            found = element(first + k.index(k.load(side)) * size + i)
+            for storage, item in zip((values, places), found, strict=True):
+                k.store(storage, ravel(resized(row, axis, i), shape), item)
+
     with e.kernel((values, shape), (places, shape), (scratch, (2, *x.shape))) as k:
         for row in k.rows(x.shape, [a for a in range(x.rank) if a != axis], dims.prod(x.shape) * 16):
-            first = ravel(row, resized(x.shape, axis, 1)) * 2 * size
-            side, cursors = k.local(DType.int64), k.local(DType.int64, 2)
-
-            def element(address: Dim, row: list[Dim] = row) -> tuple[Expression, Expression]:
-                place = k.load(scratch, address)
-                return x.at(k, resized(tuple(row), axis, k.index(place))), place
-
-            for i in k.loop(size):
-                k.store(scratch, first + i, k.size(i))
-            k.store(side, 0, k.size(0))
-            for level in k.loop(48):
-                run, read = k.index(ex.left(1, k.size(level))), k.index(k.load(side))
-                for _sorting in k.provided(dims.lt(run, size)):
-                    for pair in k.loop(dims.ceildiv(size, 2 * run)):
-                        start = first + read * size + pair * 2 * run
-                        count = dims.minimum(size - pair * 2 * run, 2 * run)
-                        k.store(cursors, k.lane(2), k.size(0))
-                        for i in k.loop(dims.minimum(count, K)):
-                            a, b = (k.index(k.load(cursors, n)) for n in (0, 1))
-                            left, right = element(start + a), element(start + dims.minimum(run + b, count - 1))
-                            ahead = _above(right[0], left[0]) if largest else _above(left[0], right[0])
-                            spent = ex.le(k.size(run), k.size(a))
-                            taken = k.let(ex.both(ex.lt(k.size(run + b), k.size(count)), ex.either(spent, ahead)))
-                            k.store(scratch, start + (1 - 2 * read) * size + i, ex.select(taken, right[1], left[1]))
-                            k.store(cursors, 0, ex.select(taken, k.size(a), k.size(a + 1)))
-                            k.store(cursors, 1, ex.select(taken, k.size(b + 1), k.size(b)))
-                    k.store(side, 0, k.size(1 - read))
-            for i in k.loop(K):
-                found = element(first + k.index(k.load(side)) * size + i)
-                for storage, item in zip((values, places), found, strict=True):
-                    k.store(storage, ravel(resized(tuple(row), axis, i), shape), item)
+            sort(k, tuple(row))
     return [stored(values, shape), stored(places, shape)]
 
 

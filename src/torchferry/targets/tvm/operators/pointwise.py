@@ -215,11 +215,11 @@ def _nonzero(e: Emitter, divisor: Tensor) -> Tensor:
     if value.known is not None and value.known.all():
         return divisor
     if divisor.size is not None:
-        e.require(1 - dims.eq(divisor.size, 0) * dims.ne(dims.prod(e.shape), 0), message, "ZeroDivisionError")
+        e.require(1 - dims.eq(divisor.size, 0) * dims.ne(dims.prod(e.shape), 0), message, "RuntimeError")
         return divisor
     divisor = e.cheap(divisor)
     with e.kernel(name="check") as k:
         for _ in k.provided(dims.ne(dims.prod(e.shape), 0)):
             for index in k.nest(divisor.shape):
-                k.check(ne(divisor.at(k, index), 0), "ZeroDivisionError", e.located(message))
+                k.check(ne(divisor.at(k, index), 0), "RuntimeError", e.located(message))
     return divisor
