@@ -93,7 +93,8 @@ def check(terminal: Terminal, request: Request, opset: int | None, translations:
     _check_opset(opset)
     terminal.report |= {"lowest_opset": None, "blockers": []}
     with models.loaded(terminal, request) as parts:
-        results, options = [], _translations(translations) | {"opset_version": OPSETS[-1]}
+        options: dict[str, Any] = {"opset_version": OPSETS[-1], **_translations(translations)}
+        results = []
         for part in parts:
             with terminal.working("Capturing the model"), _outcomes(part):
                 results.append(torchferry.export(part.model, **options, **part.options(verify=False)))
