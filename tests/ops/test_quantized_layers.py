@@ -237,3 +237,20 @@ def test_verification_admits_when_ties_swamp_it():
 
 def test_dynamic_needs_only_opset_11():
     check(quantization.quantize_dynamic(nn.Sequential(nn.Linear(6, 5))), torch.randn(2, 6), torch.randn(3, 6), opset=11)
+
+
+def test_packing_inside_the_model():
+    def product(x, weight):
+        packed = ops.linear_prepack(torch.quantize_per_tensor(weight, 0.02, 0, torch.qint8), None)
+        return ops.linear_dynamic(x, packed, True) + ops.linear_unpack(packed)[0].dequantize()[:, 0]
+
+    weight = torch.randn(3, 6)
+    check(lambda x: product(x, weight), torch.randn(2, 6), torch.randn(4, 6))
+    with pytest.raises(torchferry.ExportError, match="packs a tensor that varies"):
+        exported(product, (torch.randn(2, 6), weight))
+
+
+def test_weights_first_used_in_a_branch():
+    model = converted([nn.Linear(4, 3)], (4,))
+    result = torchferry.export(lambda x: (model(x) if x.sum() > 0 else -model(-x)) + model(2 * x), (torch.rand(2, 4),))
+    assert str(result).count("int8[3, 4]") == 1

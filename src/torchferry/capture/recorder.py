@@ -21,7 +21,7 @@ from torchferry.graph import DType, Shape, Value, dims
 from torchferry.graph.builder import SMALL
 from torchferry.graph.ir import Type
 from torchferry.model import Model
-from torchferry.ops.quantized_tensors import Packed, Quantizing, stored_quantized
+from torchferry.ops.quantized_tensors import Packed, Quantizing, is_constant, stored_quantized
 from torchferry.ops.values import Complex, Held, dtype_of, from_parts, parts, stored
 
 aten = torch.ops.aten
@@ -169,6 +169,8 @@ class Recorder(torch_private.DispatchMode):
         results = self._run(operator, arguments, reals)
         flat = flatten(results)
         if not any(isinstance(x, torch.Tensor | int | float) for x in flat) and not changed:
+            if isinstance(results, torch.ScriptObject):
+                self._check_packing(operator, arguments)
             return results  # A check, a print or a profiler's mark.
         wrapped = self._results(operator, arguments, reals, flat)
         for tensor in changed:
@@ -178,6 +180,12 @@ class Recorder(torch_private.DispatchMode):
             slot = self.slot_of(tensor).root
             slot.held = self._missing(problem, [slot.held], slot.real)
         return _shaped_like(results, iter(wrapped))
+
+    def _check_packing(self, operator: Operator, arguments: Arguments) -> None:
+        """What goes into a packed object is stored from the example."""
+        tensors = [x for x in flatten(list(arguments.values())) if isinstance(x, torch.Tensor)]
+        if not all(is_constant(part) for x in tensors for part in parts(self.slot_of(x).read())):
+            self.g.depend(None, f"{operator.packet} packs a tensor that varies.", "Pack weights outside forward.")
 
     def _run(self, operator: Operator, arguments: Arguments, reals: Arguments) -> Any:
         def harmless(x: Any) -> Any:

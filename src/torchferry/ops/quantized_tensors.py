@@ -42,7 +42,9 @@ def grid_of(g: Builder, tensor: torch.Tensor, name: str = "") -> Grid:
     if tensor.qscheme() in (torch.per_tensor_affine, torch.per_tensor_symmetric):
         return Grid.of(g, tensor.q_scale(), tensor.q_zero_point(), dtype)
     scale = _stored(g, tensor.q_per_channel_scales().float(), name and f"{name}_scale")
-    zero = _stored(g, tensor.q_per_channel_zero_points(), name and f"{name}_zero_point")
+    points = tensor.q_per_channel_zero_points()
+    points = points if points.is_floating_point() else points.to(getattr(torch, dtype.name))
+    zero = _stored(g, points, name and f"{name}_zero_point")
     return Grid.of(g, scale, zero, dtype, tensor.q_per_channel_axis())
 
 
@@ -59,6 +61,11 @@ def _in_main_graph(g: Builder) -> Iterator[None]:
 def stored_quantized(g: Builder, tensor: torch.Tensor, name: str, *, overridable: bool) -> Value:
     with _in_main_graph(g):
         return grid_of(g, tensor, name).dequantize(_stored(g, tensor.int_repr(), name, overridable=overridable))
+
+
+def is_constant(x: Value) -> bool:
+    """A dequantised weight is, though it is never folded."""
+    return x.static or (x.node.op == "DequantizeLinear" and all(part.static for part in x.node.needs()))
 
 
 def dynamic_grid(x: Value, reduce_range: bool) -> Grid:
@@ -123,9 +130,12 @@ class Quantizing(Translation):
 
     def __call__(self, g: Builder, arguments: Arguments, reals: Arguments, result: torch.dtype) -> Any:
         quantized = [x for key in arguments for x, real in _pairs(arguments[key], reals[key]) if _is_quantized(real)]
-        if self.op.startswith(_QUESTIONS):
+        only_packed = self.op.startswith("quantized::") and all(
+            isinstance(x, torch.ScriptObject) for x in reals.values()
+        )
+        if self.op.startswith(_QUESTIONS) or only_packed:
             _require_fixed_grids(quantized)
-            return [_stored(g, x) if isinstance(x, torch.Tensor) else x for x in self.results]
+            return [_constant(g, x) for x in self.results]
         arguments = {key: self._unpacked(g, x) for key, x in arguments.items()}
         if self.op == "aten::fused_moving_avg_obs_fake_quant":  # It works out its grid anew, and leaves it here.
             arguments |= {place: _stored(g, reals[place].clone()) for place in (1, 2, 5, 6)}
@@ -147,6 +157,12 @@ class Quantizing(Translation):
             return [self._unpacked(g, item) for item in x]
         # Each call hands over a new Python object, but the hash is the address of what it wraps.
         return self.packed.setdefault(hash(x), Packed(g, x)) if isinstance(x, torch.ScriptObject) else x
+
+
+def _constant(g: Builder, x: Any) -> Any:
+    if _is_quantized(x):
+        return stored_quantized(g, x, "", overridable=False)
+    return _stored(g, x) if isinstance(x, torch.Tensor) else x
 
 
 def _pairs(held: Any, real: Any) -> list[tuple[Any, Any]]:

@@ -29,7 +29,7 @@ def custom_translation(
     recorder: Recorder, operator: Operator, arguments: Arguments, results: list[Any]
 ) -> Translation | None:
     """The translation of this one call, if it is not ours."""
-    if recorder.custom is None:
+    if recorder.custom is None or not (recorder.custom.table or operator.name in _ONNX_OPS):
         return None
     table = recorder.custom.table
     function = table.get(operator.name if "." in operator.name else f"{operator.name}.default")
