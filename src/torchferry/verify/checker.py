@@ -167,8 +167,8 @@ class Checker:
             rerounded = [x for mode in modes if (x := self._try_eager(inputs, mode)) and len(x) == len(want)]
             if self._difference(got, tie_broken, rerounded, steps=modes[-1].ties.met):
                 return found
-        if modes[-1].ties.met:
-            self._note_ties(got, want, rerounded)
+            if modes[-1].ties.met:
+                self._note_ties(got, want, rerounded)
         self.found.notes.append(f"Within what ties and rounding can change, {found}.")
         return None
 
