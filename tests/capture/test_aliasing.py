@@ -2,6 +2,8 @@ import pytest
 import torch
 from harness import check, operators
 
+from torchferry import ExportError
+
 R = torch.randn
 
 VIEWS = {
@@ -54,3 +56,14 @@ def test_a_slice_is_assigned_without_a_scatter():
         return y
 
     assert "ScatterElements" not in operators(check(model, R(3, 4), R(5, 4)))
+
+
+def test_a_write_to_what_is_a_view_only_at_size_one_is_refused():
+    def model(x):
+        y = x * 1
+        y.t().contiguous().add_(1)
+        return y
+
+    with pytest.raises(ExportError, match="Clone it first"):
+        check(model, R(1, 3), R(4, 3))
+    check(lambda x: x.t().contiguous().add_(1), R(1, 3), R(4, 3))

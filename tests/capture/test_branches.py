@@ -30,6 +30,8 @@ NUMBERS = {
     "min_max": lambda x: x[: min(x.shape[0], 3)] * max(x.shape[0], 5),
     "min_of_tensors": lambda x: x[max((x > 0).sum() - 4, 0) : min((x < 9).sum(), len(x))],
     "range": lambda x: x[:, 0] * torch.tensor(list(range(len(x)))) + torch.tensor(range(1, len(x) + 1)),
+    "numel": lambda x: x / x.shape.numel(),
+    "scale_factor": lambda x: [F.interpolate(x.t()[None], None, 15 / len(x), mode) for mode in ("nearest", "linear")],
     "sqrt": lambda x: x / math.sqrt(x.shape[0]),
     "power": lambda x: x * x.shape[0] ** -0.5,
     "ceil": lambda x: x[: math.ceil(x.shape[0] / 3)],
@@ -141,6 +143,10 @@ def returns_from_a_fixed_loop(x):
     return x
 
 
+def passes_a_flag(x):
+    return F.scaled_dot_product_attention(x, x, x, scale=1 / math.sqrt(len(x)), is_causal=len(x) > 3)
+
+
 def with_and_try(x):
     with torch.no_grad():
         try:
@@ -155,7 +161,15 @@ def with_and_try(x):
 @pytest.mark.parametrize(
     "function",
     [
-        *(three_ways, early_returns, changes_numbers, differs_in_kind, differs_in_rank, helper_of_caller),
+        *(
+            passes_a_flag,
+            three_ways,
+            early_returns,
+            changes_numbers,
+            differs_in_kind,
+            differs_in_rank,
+            helper_of_caller,
+        ),
         *(writes_in_place, writes_to_an_alias, appends, looks_up, returns_from_a_fixed_loop, with_and_try),
     ],
 )
@@ -198,12 +212,25 @@ def picks_from_a_list(x):
     return [torch.sin, torch.cos, torch.tanh][int((x.mean() > 0).long() + (x.mean() > 5).long())](x)
 
 
+def asks_a_helper(x):
+    def usable(y):
+        if y.max() < 0:
+            return False
+        return bool((y * 2).sum() < 50)
+
+    if not usable(x):
+        return x * 0
+    return x + 1
+
+
 def chained(x):
     return [row + 1 if 0 < row[0].item() < 5 else row for row in x]
 
 
 @either_example
-@pytest.mark.parametrize("function", [nested_values, guards_an_empty_selection, picks_from_a_list, chained])
+@pytest.mark.parametrize(
+    "function", [nested_values, guards_an_empty_selection, picks_from_a_list, asks_a_helper, chained]
+)
 def test_branch_on_a_value(function, first):
     assert "If" in operators(check(function, *turned(SIGNS, first)))
 

@@ -9,7 +9,7 @@ import torchferry
 
 R, T = torch.randn, torch.tensor
 ROWS = [R(4, 3), R(1, 3), R(2, 3), R(7, 3), R(12, 3)]
-CELL = nn.Linear(3, 3)
+CELL, LSTM_CELL = nn.Linear(3, 3), nn.LSTMCell(3, 4)
 
 
 def recurrence(x):
@@ -104,6 +104,33 @@ def keeps_the_last(x):
     return last
 
 
+def backwards(x):
+    first, second, third, fourth = [], [], (), [x[0]] * len(x)
+    for t in reversed(range(len(x))):
+        first.insert(0, x[t] * t)
+        second.append(x[t] + t)
+        third += (x[t] * 2,)
+        fourth[t] = fourth[t] - x[t]
+    second.reverse()
+    return torch.stack(first), torch.vstack(second), torch.hstack(third), torch.stack(fourth)
+
+
+def table_of_pairs(x):
+    return torch.stack([torch.stack([a @ b for b in x]) for a in x])
+
+
+def asks_each_row(x):
+    return torch.stack(list(map(torch.sin, x))) if any(row.sum() > 1 for row in x) else x
+
+
+def with_a_cell(x):
+    state, outputs = None, []
+    for t in range(x.size(0)):
+        state = LSTM_CELL(x[t : t + 1], state)
+        outputs += [state[0]]
+    return torch.cat(outputs), state
+
+
 def counts_down(x):
     n = x.shape[0]
     while n > 1:
@@ -116,6 +143,7 @@ def counts_down(x):
 @pytest.mark.parametrize(
     "function",
     [
+        *(backwards, table_of_pairs, asks_each_row, with_a_cell),
         *(recurrence, over_rows, starts_with_none, fills_in_place, breaks_and_continues, returns_from_inside),
         *(
             grows_by_concatenation,

@@ -12,7 +12,7 @@ import torch
 
 from torchferry.capture import sites
 from torchferry.errors import Blocker, Origin
-from torchferry.graph import Builder, Dim, Node, Value, dims
+from torchferry.graph import Builder, Dim, Node, Shape, Value, dims
 from torchferry.graph.dims import Expr, Symbol
 
 _MUST_AGREE: dict[str, Callable[..., tuple[Dim, Dim]]] = {
@@ -96,6 +96,10 @@ class CaptureBuilder(Builder):
             cache[size] = dims.value_at(size, self.example.sizes)
         return cache[size]
 
+    def example_shape(self, shape: Shape, real: Sequence[int]) -> tuple[int, ...]:
+        sizes = zip(map(self.example_of, shape), real, strict=True)
+        return tuple(actual if size is None else max(size, 0) for size, actual in sizes)
+
     def note_sizes(self, value: Value, real: tuple[int, ...]) -> None:
         """Learn the example's value of each symbol that first appears in this shape."""
         for size, actual in zip(value.shape, real, strict=False):
@@ -115,7 +119,8 @@ class CaptureBuilder(Builder):
 
     def require(self, condition: Dim) -> None:
         # After a branch that was only followed, this line may not run for inputs on its other side.
-        if not self.conditions:
+        certain = isinstance(condition, Expr) and not self.conditions and not self.scope.depth
+        if certain and not any(map(sites.may_catch, sites.frames(self.top))):
             super().require(condition)
 
     def finish(self, node: Node) -> tuple[Value, ...]:
@@ -224,8 +229,9 @@ class CaptureBuilder(Builder):
         if frozen:
             self.converter.frozen(stack)
         if holds is not None and self.example.speculative:  # It matters only on the way that led here.
-            overall = 1 - dims.prod(self.assumed[::2]) * (1 - holds)
-            holds = overall if isinstance(overall, Expr) else None
+            way = self.assumed[::2]
+            tractable = len(way) <= _MOST_CASES and all(map(is_input_size, way))
+            holds = overall if tractable and isinstance(overall := 1 - dims.prod(way) * (1 - holds), Expr) else None
         self.conditions.setdefault((holds, origin[:2]), Condition(holds, frozen, Blocker(cause, remedy, origin)))
 
 

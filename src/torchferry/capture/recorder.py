@@ -26,11 +26,12 @@ from torchferry.ops.values import Complex, Held, dtype_of, from_parts, parts, st
 
 aten = torch.ops.aten
 _SEQUENCES = (list, tuple)
+_MAY_COPY = ("aten::contiguous", "aten::reshape", "aten::flatten")
 
 
 class Entangled(Unsupported):
     def __init__(self, site: Any) -> None:
-        cause = "A branch or loop decides whether two variables are one tensor, and one of them is written in place."
+        cause = "The input decides whether two variables are one tensor, and one of them is written in place."
         super().__init__(cause, "Clone it first.")
         self.site = site
 
@@ -110,8 +111,7 @@ class Recorder(torch_private.DispatchMode):
         if not example.speculative:
             return slot.real
         if slot not in example.stand_ins:
-            sizes = zip(map(self.g.example_of, slot.held.shape), slot.real.shape, strict=True)
-            shape = tuple(actual if size is None else max(size, 0) for size, actual in sizes)
+            shape = self.g.example_shape(slot.held.shape, slot.real.shape)
             with torch_private.without_modes():
                 example.stand_ins[slot] = slot.real if shape == slot.real.shape else stretched(slot.real, shape)
         return example.stand_ins[slot]
@@ -217,7 +217,13 @@ class Recorder(torch_private.DispatchMode):
             translation, static = Quantizing(translation, operator.name, results, self.packed), False
 
         def translate(operands: Arguments) -> Any:
-            return translation(self.g, operands, reals, dtype) if translation else NotImplemented
+            try:
+                return translation(self.g, operands, reals, dtype) if translation else NotImplemented
+            except (AttributeError, IndexError, TypeError, ValueError) as error:  # Not the model's, which ran.
+                cause = (
+                    f"{operator.packet} could not be translated for these arguments ({type(error).__name__}: {error})."
+                )
+                raise Unsupported(cause, "This is a fault in torchferry: please report it.") from error
 
         small = static and all(x.known is not None for x in values)
         small = small and all(x.numel() <= SMALL for x in results if isinstance(x, torch.Tensor))
@@ -248,6 +254,10 @@ class Recorder(torch_private.DispatchMode):
                 wrapped.append(Traced.of(self, Slot(x, real)))
                 continue
             parent = self.slot_of(base)
+            if operator.packet in _MAY_COPY and _contiguous_by_chance(parent):
+                wrapped.append(Traced.of(self, slot := Slot(x, real.clone(), twins=[(parent.root, None)])))
+                parent.root.twins = [*parent.root.twins, (slot, None)]
+                continue
             if real is parent.real and x is parent.held and not self.g.autograd:
                 wrapped.append(base)
                 continue
@@ -326,7 +336,8 @@ class Recorder(torch_private.DispatchMode):
 
     def _missing(self, problem: Unsupported, inputs: list[Any], real: Any, known_shape: Shape | None = None) -> Any:
         if not isinstance(real, torch.Tensor):
-            self.g.depend(None, problem.cause, problem.remedy)
+            if real is not None:
+                self.g.depend(None, problem.cause, problem.remedy)
             return real
         values = [part for x in inputs for part in parts(x)]
         # Guess which axes stay dynamic, so that later lines raise no errors that are not their own.
@@ -465,6 +476,13 @@ def _better_stored(held: list[Any], weights: list[Value]) -> bool:
     if all(value.static for value in values) or not all(dims.is_static(value.shape) for value in values):
         return False
     return sum(value.byte_size for value in values) <= 4 * sum(weight.byte_size for weight in weights) + SMALL
+
+
+def _contiguous_by_chance(slot: Slot) -> bool:
+    """Whether a view is contiguous only because a dynamic axis is 1 in the example. At other sizes it is copied."""
+    real, sizes = slot.real, enumerate(slot.held.shape)
+    unit = [axis for axis, size in sizes if real.shape[axis] == 1 and not isinstance(size, int)] if slot.parent else []
+    return any(real.stride(axis) != real.shape[axis + 1 :].numel() for axis in unit)
 
 
 def _fills_memory(tensor: torch.Tensor) -> bool:

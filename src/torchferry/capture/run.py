@@ -79,7 +79,10 @@ def capture(
                 raise ExportError([*certain, _failure(error)]) from error
             continue
         for node in captured.graph.walk() if plan.regions or plan.functions else ():
-            if isinstance(problem := node.attrs.get("problem"), Entangled) and problem.site not in plan.declined:
+            if isinstance(problem := node.attrs.get("problem"), Entangled) and problem.site not in (
+                None,
+                *plan.declined,
+            ):
                 plan.decline(problem.site, problem.cause)
         if progress() == before:
             return captured

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torchferry.graph import dims
 from torchferry.graph.builder import Builder
@@ -45,7 +45,7 @@ class Stretch(NamedTuple):
 
     old: Dim
     new: Dim
-    factor: float | None = None
+    factor: Any = None  # A float, or a float64 Value if it is known only at run time.
     corners: bool = False
 
     def step(self, g: Builder, dtype: DType, *, by_sizes: Dim = 0) -> Value:
@@ -65,7 +65,8 @@ class Stretch(NamedTuple):
             return clamped(index, self.old).to(DType.int64), weights
         # The filter widens with the step, and loses the taps that fall outside.
         width, margin = g.Max(step, 1), int(self.corners)
-        widest = math.ceil(1 / self.factor) if self.factor else self.old // dims.maximum(self.new - margin, 1) + 1
+        by_sizes = self.old // dims.maximum(self.new - margin, 1) + 1
+        widest = math.ceil(1 / self.factor) if isinstance(self.factor, float) else by_sizes
         index = g.Max(g.Ceil(position - width * radius), 0) + g.arange(2 * radius * widest + 1).to(dtype).unsqueeze(1)
         distance = g.Abs(index - position) / width
         weights = g.Where((distance < radius) & (index < self.old), _weights(mode, distance, -0.5), 0)

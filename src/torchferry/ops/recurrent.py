@@ -45,6 +45,17 @@ def on_packed(g: Builder, data: Value, batch_sizes: Value, *rest: Any, op: str) 
     return packed(y, lengths, data.shape[0])[0], *final
 
 
+@translates(*(f"{kind}_cell" for kind in _KINDS))
+def cell(g: Builder, x: Value, start: Value | Sequence[Value], *weights: Value | None, op: str) -> Sequence[Value]:
+    """A layer over one step. PyTorch's own kernel would branch on whether the batch sizes are equal."""
+    if (weights[2] is None) != (weights[3] is None):
+        return NotImplemented
+    states = [state.unsqueeze(0) for state in ([start] if isinstance(start, Value) else start)]
+    given: list[Sequence[Value]] = [[weight] for weight in weights if weight]
+    _, *finals = _layer(op.removesuffix("_cell"), x.unsqueeze(0), None, given, [*states])
+    return [final.squeeze(0) for final in finals]
+
+
 def _stack(
     op: str,
     x: Value,

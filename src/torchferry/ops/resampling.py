@@ -34,8 +34,8 @@ def _floors_alike(rounded: float, exact: Fraction, bits: int) -> bool:
     return -1 <= (Fraction(rounded) / exact - 1) * 2 ** (bits + 1) <= 2
 
 
-def _scaled(g: Builder, size: Dim, factor: float) -> Dim:
-    ratio = Fraction(factor).limit_denominator(1024)
+def _scaled(g: Builder, size: Dim, factor: Any) -> Dim:
+    ratio = None if isinstance(factor, Value) else Fraction(factor).limit_denominator(1024)
     if ratio and _floors_alike(factor, ratio, 53):
         return size * ratio.numerator // ratio.denominator
     return g.as_size((g.tensor(size, DType.float64) * factor).to(DType.int64), 0)
@@ -44,7 +44,7 @@ def _scaled(g: Builder, size: Dim, factor: float) -> Dim:
 def _stretches(g: Builder, x: Value, sizes: Sizes | None, factors: Sequence[Any], corners: bool) -> list[Stretch]:
     """The `vec` overloads take sizes or a list of factors; the others take sizes, and maybe a factor each."""
     olds = require_filled(x, x.rank - 2).shape[2:]
-    if len(factors) == 1 and not isinstance(factors[0], float):
+    if len(factors) == 1 and not isinstance(factors[0], float | Value):
         factors = factors[0] or [None] * len(olds)
     news = sizes or [_scaled(g, old, factor) for old, factor in zip(olds, factors, strict=True)]
     for new in news:
@@ -57,7 +57,8 @@ def _by_chance(g: Builder, axis: Stretch, multiple: int) -> Dim:
     """Whether the size grows by this multiple though the factor is another. Some kernels then drop the factor."""
     if axis.factor in (None, multiple):
         return 0
-    assert axis.factor is not None
+    if isinstance(axis.factor, Value):
+        return dims.eq(axis.new, multiple * axis.old)
     excess = (axis.factor - multiple) * max(dims.interval(axis.old)[0], 2)
     if not 0 < excess < 1 and axis.new == _scaled(g, axis.old, axis.factor):
         return 0
@@ -75,6 +76,8 @@ def _scale(g: Builder, axis: Stretch) -> float | None:
     if axis.factor is None:
         ratio = _ratio(axis)
         return float(ratio) if ratio and ratio.denominator in _DYADIC else None
+    if isinstance(axis.factor, Value):
+        return None
     scale = float(np.float32(axis.factor))
     if isinstance(axis.old, int):
         fits = axis.new == int(axis.old * scale) == int(np.float32(axis.old * scale))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torchferry.capture import sites
-from torchferry.capture.conditions import CaptureBuilder
+from torchferry.capture.conditions import CaptureBuilder, is_input_size
 from torchferry.capture.control.joining import Join, LastingChange, Leaf, Unjoinable
 from torchferry.capture.control.paths import Path, paths_where
 from torchferry.capture.control.plan import Plan, Retry, Site
@@ -20,6 +20,7 @@ from torchferry.graph.dims import Expr
 from torchferry.graph.polynomial import Call
 
 _MOST_PATHS = 600
+_MOST_UNKNOWNS = 10
 _DEEPEST = 24  # Protobuf reads messages nested 100 deep, and each subgraph takes three levels.
 
 
@@ -35,13 +36,19 @@ class Region:
         self.g: CaptureBuilder = state.recorder.g
         self.open: list[tuple[Path, Site]] = []
         self._runs = 0
+        self._unknowns: set[frozenset[dims.Symbol]] = set()
         self._origins: dict[Path, Origin] = {}
 
     def fork(self, holds: Expr, asker: Site) -> None:
         """Go on with `holds` true, as it is for the example. The other side is run when the block ends."""
         self._runs += 1
-        if self._runs > _MOST_PATHS or self.g.scope.depth >= _DEEPEST:
-            raise self.plan.decline(self.site, "it has too many paths")
+        # A statement that holds an If or a Loop makes new symbols in each run, and would ask for ever.
+        self._unknowns.update([frozenset(holds.symbols)] if not is_input_size(holds) else [])
+        if self._runs > _MOST_PATHS or len(self._unknowns) > _MOST_UNKNOWNS or self.g.scope.depth >= _DEEPEST:
+            if self.site in self.plan.hoisted:
+                self.plan.unexplorable.setdefault(asker, "it has too many paths")
+            self.plan.hoisted.add(self.site)
+            raise Retry
         self.open.append((Path(self.g, holds).__enter__(), asker))
         self.g.probed[holds] = None
         self._origins[self.open[-1][0]] = self.g.here()

@@ -243,6 +243,8 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     list: _list,
     tuple: _list,
     sum: _sum,
+    any: lambda items: items.stacked().any().item() if isinstance(items, DynamicList) else NotImplemented,
+    all: lambda items: items.stacked().all().item() if isinstance(items, DynamicList) else NotImplemented,
     math.pow: _math("Pow", math.pow, tensors=True),
     math.isnan: lambda x: x != x if isinstance(x := number(x), SYMBOLIC) else NotImplemented,
     np.prod: lambda x, *args, **kwargs: math.prod(x) if is_symbolic(x) and not args and not kwargs else NotImplemented,
@@ -265,6 +267,7 @@ METHODS: dict[str, tuple[type, Callable[..., Any]]] = {
         torch.Tensor,
         lambda x, data, **how: _tensor(None)(data, **{"dtype": x.dtype, "device": x.device} | how),
     ),
+    "numel": (torch.Size, math.prod),
     "get": (dict, lambda table, key, *default: table.get(stored_key(table, key), *default)),
     "setdefault": (dict, _setdefault),
 }
@@ -275,6 +278,11 @@ _TAKE_SIZES = frozenset(
     [f"{prefix}{name}" for prefix in ("", "new_") for name in ("zeros", "ones", "empty", "full")]
     + ["rand", "randn", "randperm", "arange", "eye", "view", "reshape", "expand", "repeat", "narrow", "topk"]
 )
+
+
+def _flag(argument: Any) -> Any:
+    """PyTorch takes no SymBool for a flag such as `is_causal`, so the call is made once for each answer."""
+    return bool(argument) if isinstance(argument, torch.SymBool) else argument
 
 
 def _sizes(argument: Any) -> Any:
@@ -309,6 +317,12 @@ def symbolic_form(function: Any) -> Any:
         return lambda *args, **kwargs: (function.__wrapped__ if is_symbolic([*args, *kwargs.values()]) else function)(
             *args, **kwargs
         )
+    if (
+        form is None
+        and isinstance(function, type(len))
+        and (isinstance(owner, torch.Tensor) or "torch" in str(function.__module__))
+    ):
+        return lambda *args, **kwargs: function(*map(_flag, args), **{name: _flag(x) for name, x in kwargs.items()})
     if form is None:
         return function
 

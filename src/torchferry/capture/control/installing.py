@@ -95,7 +95,7 @@ class Installer:
         if not _matches_source(code, self._compiled(code, node, owner)):
             return code
         names = [name for name in dict.fromkeys(code.co_varnames + code.co_cellvars) if name.isidentifier()]
-        function = Rewriter(site.file, self.plan.regions, names).rewritten(node)
+        function = Rewriter(site.file, self.plan, names).rewritten(node)
         return self._finished(self._compiled(code, function, owner), code).replace(co_name=code.co_name)
 
     def _compiled(self, original: CodeType, function: Any, owner: str) -> CodeType:

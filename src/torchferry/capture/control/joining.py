@@ -25,7 +25,7 @@ from torchferry.capture.numbers import (
     symbolic_size,
     tensor_from,
 )
-from torchferry.capture.tensor import Traced
+from torchferry.capture.tensor import Traced, stretched
 from torchferry.graph import Dim, Value
 from torchferry.graph.ir import Type
 from torchferry.model import UNREAD
@@ -146,7 +146,7 @@ class Join:
                 return lambda: first
             kind = max(kinds, key=list(_KINDS).index)
             return self._leaf(thunks, _DTYPES[kind], (), kind)
-        elif all(isinstance(value, list) for value in given) and (
+        elif all(isinstance(value, list) or type(value) is tuple for value in given) and (
             any(isinstance(value, DynamicList) for value in given) or len(set(map(len, given))) > 1
         ):
             return self._dynamic_list(values, given)
@@ -167,6 +167,8 @@ class Join:
 
     def _common_shape(self, shapes: list[Sequence[Any]]) -> tuple[Dim | None, ...]:
         columns = ({size_of(size) for size in column} for column in zip(*shapes, strict=True))
+        if self.g.rehearsing:  # A rehearsal gives the example's sizes where the other runs have symbols.
+            columns = (column - {self.g.example_of(x) for x in column if not isinstance(x, int)} for column in columns)
         return tuple(self.g.visible(column.pop()) if len(column) == 1 else None for column in columns)
 
     def _leaf(
@@ -246,6 +248,8 @@ class Join:
             )
             return
         self.g.note_sizes(values[0], example.shape)
+        with torch_private.without_modes():
+            example = stretched(example, self.g.example_shape(values[0].shape, example.shape))
         if len(values) == 2:
             self.g.shaped(values[1], values[0].shape)
         leaf.joined = Traced.of(self.recorder, Slot(from_parts(*values), example))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchferry.capture.numbers import SYMBOLIC, size_of, tensor_from
+from torchferry.capture.numbers import SYMBOLIC, is_symbolic, size_of, tensor_from
 from torchferry.errors import Unsupported
 
 
@@ -81,7 +81,7 @@ class DynamicList(list[Any]):
             shapes = self.item_shape(), more.item_shape()
             if len(shapes[0]) != len(shapes[1]) or self.data.dtype != more.data.dtype or self.numbers != more.numbers:
                 raise _uneven()
-            uneven = {axis for axis, (a, b) in enumerate(zip(*shapes, strict=True)) if size_of(a) != size_of(b)}
+            uneven = {axis for axis, (a, b) in enumerate(zip(*shapes, strict=True)) if not _same_size(a, b)}
             uneven |= {axis for axis in (self.axis, more.axis) if axis is not None}
             if len(uneven) > 1:
                 raise _uneven()
@@ -92,6 +92,22 @@ class DynamicList(list[Any]):
 
     def append(self, item: Any) -> None:
         self.extend([item])
+
+    def insert(self, index: Any, item: Any) -> None:
+        vars(self).update(vars([item] + self if index == 0 else self._refuse()))  # noqa: RUF005
+
+    def reverse(self) -> None:
+        self.data = self.data.flip(0) if self.axis is None else self._refuse()
+
+    def __setitem__(self, index: Any, item: Any) -> None:
+        item = self._refuse() if self.axis is not None or isinstance(index, slice) else _as_tensor(item)
+        if (
+            item.dtype != self.data.dtype
+            or item.ndim != self.data.ndim - 1
+            or not all(map(_same_size, item.shape, self.item_shape()))
+        ):
+            raise _uneven()
+        self.data = torch.select_scatter(self.data, item, 0, index)
 
     def __iadd__(self, items: Iterable[Any]) -> DynamicList:  # type: ignore[misc]
         self.extend(items)
@@ -138,10 +154,10 @@ class DynamicList(list[Any]):
         return "[a list of dynamic length]"
 
     def _refuse(self, *args: Any, **kwargs: Any) -> Any:
-        raise Unsupported("A list of dynamic length can only be read and added to.", "Keep these values in a tensor.")
+        raise Unsupported("A list of dynamic length cannot be changed in this way.", "Keep these values in a tensor.")
 
-    __setitem__ = __delitem__ = __mul__ = __rmul__ = __imul__ = __eq__ = __ne__ = _refuse
-    insert = pop = remove = clear = sort = reverse = index = count = _refuse
+    __delitem__ = __mul__ = __rmul__ = __imul__ = __eq__ = __ne__ = _refuse
+    pop = remove = clear = sort = index = count = _refuse
 
     def stacked(self, dim: int = 0) -> torch.Tensor:
         if self.axis is None:
@@ -169,7 +185,19 @@ class _Whole:
                 return items.stacked(dim)
             if function in (torch.cat, torch.concat, torch.concatenate):
                 return items.joined(dim)
+            if function in (torch.vstack, torch.hstack) and (rank := len(items.item_shape())):
+                return (
+                    items.stacked()
+                    if function is torch.vstack and rank == 1
+                    else items.joined(int(function is torch.hstack and rank > 1))
+                )
         return function(*(list(x) if isinstance(x, DynamicList) else x for x in args), **kwargs or {})
+
+
+def _same_size(a: Any, b: Any) -> bool:
+    if (symbolic := next(filter(is_symbolic, (a, b)), None)) is not None and symbolic.node.g.rehearsing:
+        return bool(a == b)
+    return size_of(a) == size_of(b)
 
 
 def _as_tensor(item: Any) -> torch.Tensor:

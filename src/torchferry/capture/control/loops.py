@@ -15,9 +15,16 @@ from torchferry.capture.control.state import Changes, State
 from torchferry.capture.numbers import Integer, size_of
 from torchferry.graph import Dim, DType, Graph, Value, dims
 from torchferry.graph.ir import Type
+from torchferry.graph.polynomial import Call
 
 _MOST_TRIALS = 8
 _LONGEST_SPECULATION = 64  # Rounds. On stand-in tensors a `while` may never end.
+
+
+def _without_floor(count: Dim | None) -> Dim | None:
+    """An index that is under max(n, 0) is under n."""
+    atom = count.atom if isinstance(count, dims.Expr) else None
+    return atom.args[1] if isinstance(atom, Call) and atom.function == "max" and atom.args[0] == 0 else count
 
 
 class Loop:
@@ -77,18 +84,11 @@ class Loop:
                 dict.fromkeys([flag] if isinstance(flag := size_of(state.get(self.flag)), dims.Expr) else [])
             )
             going = g.tensor(size_of(state.get(self.flag)), DType.bool)
-            ends = [value for leaf in join.leaves for value in join.read(leaf, len(runs) - 1)[0]]
+            readings = [join.read(leaf, len(runs) - 1) for leaf in join.leaves]
             state.take()
+        ends, examples = [value for values, _ in readings for value in values], [example for _, example in readings]
         results = iter(self._node(path, inputs, [value for values, _ in starts for value in values], going, ends))
-        with Path(g) as rehearsal:
-            runs.append(self._rehearsed())
-        final = Join(state, runs, self.site)
-        if final.outline() != join.outline():
-            final, runs[-1] = join, runs[-2]
-        with rehearsal if final is not join else path:
-            state.apply(runs[-1])
-            examples = [final.read(leaf, len(leaf.of) - 1)[1] for leaf in final.leaves]
-            state.take()
+        examples = self._true_results(join, runs) or examples
         for leaf, example in zip(join.leaves, examples, strict=True):
             join.bind(leaf, [next(results) for _ in leaf.types], example)
         join.entangle()
@@ -100,7 +100,7 @@ class Loop:
         inputs = [g.input(DType.int64, ()), g.input(DType.bool, ())]
         index = g.as_size(inputs[0], 0)
         symbol = next(iter(dims.symbols_of(index)))
-        symbol.below, g.example.sizes[symbol] = self.count, 0
+        symbol.below, g.example.sizes[symbol] = _without_floor(self.count), 0
         for leaf, (_, example) in zip(join.leaves, starts, strict=True):
             first = g.input(*leaf.types[0])
             inputs += (values := [first, *(g.input(first.dtype, first.shape) for _ in leaf.types[1:])])
@@ -114,20 +114,27 @@ class Loop:
             self._changes = self.state.take()
         return inputs
 
-    def _rehearsed(self) -> Changes:
-        """Run the loop as Python would, for the example's true results. Its nodes are thrown away."""
-        g, outer = self.g, self.g.rehearsing
+    def _true_results(self, join: Join, runs: list[Changes]) -> list[Any] | None:
+        """Run the loop as Python would, for what the example gives each leaf. Its nodes are thrown away."""
+        g, state = self.g, self.state
         g.rehearsing = True
         try:
-            count = None if self.count is None else g.example_of(self.count)
-            for index in itertools.count() if count is None else range(count):
-                if not self.state.get(self.flag) or (g.example.speculative and index >= _LONGEST_SPECULATION):
-                    break
-                self.body(self.steps.item(index))
+            with Path(g) as rehearsal:
+                count = None if self.count is None else g.example_of(self.count)
+                for index in itertools.count() if count is None else range(count):
+                    if not state.get(self.flag) or (g.example.speculative and index >= _LONGEST_SPECULATION):
+                        break
+                    self.body(self.steps.item(index))
+                changes = state.take()
+            final = Join(state, [*runs, changes], self.site)
+            if final.outline() != join.outline():
+                return None
+            with rehearsal:
+                state.apply(changes)
+                return [final.read(leaf, len(runs))[1] for leaf in final.leaves]
         finally:
-            g.rehearsing = outer
-            changes = self.state.take()
-        return changes
+            g.rehearsing = False
+            state.take()
 
     def _node(
         self, path: Path, inputs: list[Value], starts: list[Value], going: Value, ends: list[Value]

@@ -39,6 +39,7 @@ class Retry(BaseException):
 class Plan:
     functions: dict[Site, Step] = field(default_factory=dict)  # To rewrite, and where each was seen running.
     regions: set[Site] = field(default_factory=set)  # To run once for each side of their conditions.
+    hoisted: set[Site] = field(default_factory=set)  # Regions whose test starts with a call that must run only once.
     loops: set[Site] = field(default_factory=set)  # Loops of fixed length that can stop early.
     peeled: set[Site] = field(default_factory=set)  # Loops whose first round differs from the rest.
     declined: dict[Site, str] = field(default_factory=dict)  # Regions and loops that failed, and why.
@@ -48,7 +49,7 @@ class Plan:
     _wider: dict[Site, tuple[dict[Site, Step], Site]] = field(default_factory=dict)
 
     def progress(self) -> tuple[int, ...]:
-        parts = (self.functions, self.regions, self.loops, self.peeled, self.declined, self.unexplorable)
+        parts = (self.functions, self.regions, self.hoisted, self.loops, self.peeled, self.declined, self.unexplorable)
         return (*map(len, parts), self.autograd)
 
     def want(self, function: dict[Site, Step], region: Site) -> None:

@@ -12,7 +12,7 @@ import copy
 from collections.abc import Collection
 from typing import Any
 
-from torchferry.capture.control.plan import Site, binds_names, exits, is_choice, is_generator
+from torchferry.capture.control.plan import Plan, Site, binds_names, exits, is_choice, is_generator
 from torchferry.capture.sites import position_of
 
 PREFIX = "_ferry_"
@@ -41,9 +41,22 @@ def _expression(template: str, at: Any, **holes: Any) -> Any:
     return _code(template, at, **holes)[0].value
 
 
+def _take_first_call(node: Any, name: str) -> ast.Call | None:
+    """If a branch starts by making a call, put a name in the call's place, and return the call."""
+    fields = {ast.If: "test", ast.IfExp: "test", ast.UnaryOp: "operand", ast.Compare: "left", ast.BinOp: "left"}
+    first = node.values[0] if isinstance(node, ast.BoolOp) else getattr(node, fields.get(type(node), ""), None)
+    if not isinstance(first, ast.Call):
+        return first and _take_first_call(first, name)
+    if isinstance(node, ast.BoolOp):
+        node.values[0] = _expression(name, first)
+    else:
+        setattr(node, fields[type(node)], _expression(name, first))
+    return first
+
+
 class Rewriter(ast.NodeTransformer):
-    def __init__(self, file: str, regions: Collection[Site], local_names: Collection[str]) -> None:
-        self.file, self.regions = file, regions
+    def __init__(self, file: str, plan: Plan, local_names: Collection[str]) -> None:
+        self.file, self.regions, self.hoisted = file, plan.regions, plan.hoisted
         self.shared = [*local_names, RESULT, RETURNED, RUNNING]
         self.global_names: list[str] = []
         self.outer_names: list[str] = []
@@ -89,10 +102,16 @@ class Rewriter(ast.NodeTransformer):
         return _code(f"def {BLOCK}({parameter}): BODY\nCONTROL.{call}", at, BODY=body, **holes)
 
     def _region(self, site: Site, statements: list[ast.stmt]) -> list[ast.stmt]:
+        before = []
+        if site in self.hoisted and (
+            call := _take_first_call(statements[0], name := f"{PREFIX}first_{site.position[0]}")
+        ):
+            self.shared.append(name)
+            before = _code(f"{name} = CALL", call, CALL=self.visit(call))
         self.depth += 1
         body = self._block(statements, first_is_open=True)
         self.depth -= 1
-        return self._called(f"region({tuple(site)!r}, {BLOCK})", body, statements[0])
+        return before + self._called(f"region({tuple(site)!r}, {BLOCK})", body, statements[0])
 
     def _guarded(self, flag: str, body: list[ast.stmt], at: Any) -> list[ast.stmt]:
         return self._called(f"when({tuple(self._site(at))!r}, {flag}, {BLOCK})", body, at) if body else []
@@ -188,10 +207,15 @@ class Rewriter(ast.NodeTransformer):
         ]
 
     def _chosen(self, node: ast.expr) -> ast.expr:
-        site, value = self._site(node), self.generic_visit(node) if is_choice(node) else self.visit(node)
+        site = self._site(node)
+        call = _take_first_call(node, ITEM) if site in self.hoisted else None
+        first = self.visit(call) if call else _expression("None", node)
+        value = self.generic_visit(node) if is_choice(node) else self.visit(node)
         if site not in self.regions or binds_names(node):
             return value  # type: ignore[return-value]
-        return _expression(f"CONTROL.value({tuple(site)!r}, lambda {ITEM}=None: VALUE)", node, VALUE=value)
+        return _expression(
+            f"CONTROL.value({tuple(site)!r}, lambda {ITEM}=FIRST: VALUE)", node, VALUE=value, FIRST=first
+        )
 
     def visit_IfExp(self, node: ast.IfExp) -> Any:
         return self._chosen(node) if is_choice(node) else self.generic_visit(node)
@@ -208,6 +232,13 @@ class Rewriter(ast.NodeTransformer):
         if not isinstance(node.ctx, ast.Load):
             return node
         return _expression("CONTROL.item(CONTAINER, KEY)", node, CONTAINER=node.value, KEY=node.slice)
+
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
+        self.generic_visit(node)
+        match node:
+            case ast.BinOp(ast.List([item]) as items, ast.Mult(), count) if not isinstance(item, ast.Starred):
+                return _expression("CONTROL.repeated(ITEMS, COUNT)", node, ITEMS=items, COUNT=count)
+        return node
 
     def visit_Compare(self, node: ast.Compare) -> Any:
         self.generic_visit(node)

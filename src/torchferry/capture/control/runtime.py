@@ -165,9 +165,7 @@ class Control:
             if not (first and some):
                 return
             body(whole.item(0))
-            steps = Steps(
-                None if whole.count is None else torch.sym_max(whole.count - 1, 0), lambda n: whole.item(n + 1)
-            )
+            steps = Steps(None if whole.count is None else whole.count - 1, lambda n: whole.item(n + 1))
             state = self._state(body)
         if state.get(flag) is False or (isinstance(steps.count, int) and not steps.count):
             return
@@ -201,7 +199,27 @@ class Control:
         return flag.node.sym_not().wrapped() if isinstance(flag, SYMBOLIC) else not flag
 
     def callee(self, function: Any) -> Any:
+        if function is map:
+            return self._map
         return functions.symbolic_form(function) if self.g.top else function
+
+    def _map(self, function: Block, *columns: Any) -> Any:
+        if len(columns) > 1 or not functions.is_dynamic(columns[0]):
+            return map(function, *columns)
+        step = sites.stack(self.g.top)[0]
+        return self.collect(
+            (step.f_code.co_filename, (step.f_code.co_firstlineno, step.f_lasti)),
+            columns[0],
+            lambda x: [function(x)],
+            True,
+        )
+
+    def repeated(self, items: list[Any], count: Any) -> Any:
+        """`[item] * count`."""
+        if isinstance(count, torch.SymInt) and isinstance(items[0], (torch.Tensor, int, float, *SYMBOLIC)):
+            one = DynamicList.of(items)
+            return DynamicList(one.data.expand(torch.sym_max(count, 0), *one.item_shape()), numbers=one.numbers)
+        return items * count
 
     def item(self, container: Any, key: Any) -> Any:
         if isinstance(container, dict) and (found := functions.stored_key(container, key)) in container:
