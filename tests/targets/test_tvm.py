@@ -83,6 +83,11 @@ def test_products_broadcast_and_may_be_empty():
     check(lambda a, b: (a @ b, b.mT @ a.mT), *((R(a), R(b)) for a, b in shapes))
 
 
+def test_attention_of_one_query():
+    shapes = [[(2, 3, 1, 32), (2, 3, keys, 32), (2, 3, keys, 32)] for keys in (5, 1, 70)]
+    check(lambda *qkv: F.scaled_dot_product_attention(*qkv), *(tuple(map(R, three)) for three in shapes))
+
+
 def test_transformer_layer():
     layer = nn.TransformerEncoderLayer(32, 2, 48, activation="gelu", batch_first=True).eval()
     program = check(layer, R(2, 5, 32), R(1, 37, 32), verify=True)
@@ -201,7 +206,7 @@ def test_the_call_takes_numpy_and_refuses_what_does_not_fit():
     assert np.array_equal(same, x)
     assert not np.shares_memory(same, x)
     for wrong in (R(2, 4), R(3), R(2, 3).double()):
-        with pytest.raises(ExportError, match="takes torch.float32"):
+        with pytest.raises(ExportError, match=r"takes torch\.float32"):
             program(wrong)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -18,7 +19,6 @@ from torchferry.targets.tvm import expressions as ex
 from torchferry.targets.tvm.expressions import Expression
 
 Index: TypeAlias = tuple[Dim, ...]
-_FIRST = [ex.number(0, "int64")]
 _WORTH_THREADS = 2**15  # Elements. Below this, waking the threads takes longer than the work.
 _TYPICAL_SIZE = 32  # What a dynamic size counts as, where only speed depends on it.
 
@@ -108,9 +108,10 @@ class Kernel:
         """
         if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm) or ex.element_of(value) == "bool":
             return value
-        cell = self._on_stack(str(value.ty.dtype), 1, depth)
-        self._blocks[depth].statements.append(tirx.BufferStore(cell, value, _FIRST))
-        return tirx.BufferLoad(cell, _FIRST)
+        lanes = ex.lanes_of(value)
+        cell, whole = self._on_stack(ex.element_of(value), lanes, depth), [_lanes(lanes)]
+        self._blocks[depth].statements.append(tirx.BufferStore(cell, value, whole))
+        return tirx.BufferLoad(cell, whole)
 
     def once(self, key: Any, compute: Callable[[], Expression]) -> Expression:
         for block in self._blocks:
@@ -227,7 +228,7 @@ class Kernel:
 
     def lane(self, width: int) -> Dim:
         """`width` is a power of two."""
-        return self.index(tirx.Ramp(self.size(0), self.size(1), width), width, Lane) if width > 1 else 0
+        return self.index(_lanes(width), width, Lane) if width > 1 else 0
 
     def vectors(self, count: Dim, lanes: int, most: int = 0) -> Iterator[tuple[Dim, Dim]]:
         """Cover a range with vectors of up to `most` lanes. Yields each index, and the lane that is part of it.
@@ -262,6 +263,12 @@ class Kernel:
         for index in self.rows(shape, axes[:-1], dims.prod(shape) * effort):
             for place, lane in self.vectors(shape[axes[-1]] if axes else 1, lanes, lanes * unroll):
                 yield tuple(place if [axis] == axes[-1:] else at for axis, at in enumerate(index)), lane
+
+
+@functools.cache
+def _lanes(count: int) -> Expression:
+    zero, one = (ex.number(n, "int64") for n in (0, 1))
+    return tirx.Ramp(zero, one, count) if count > 1 else zero
 
 
 def _sequence(statements: list[Any]) -> Any:

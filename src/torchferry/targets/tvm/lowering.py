@@ -23,6 +23,7 @@ from torchferry.targets.tvm.emitter import PRIMITIVES
 # These compute nothing, so they take 16-bit floats as they are. Other operators run between casts to float32.
 _MOVING = ("Reshape", "Transpose", "Expand", "Slice", "Concat", "Pad", "Gather", "GatherElements", "Where")
 _ANY_DTYPE = (*_MOVING, "Squeeze", "Unsqueeze", "Flatten", "Identity", "Split", "Cast", "BitCast", "If", "Loop")
+_FEW_ROWS = 8  # Up to this many, as in a step of decoding, packing the other operand takes longer than the product.
 
 
 @shape_rule("Convolve")
@@ -103,7 +104,13 @@ def _conv(g: Lowerer, x: Value, w: Value, b: Value | None = None, *, group: int,
 def _matmul(g: Lowerer, a: Value, b: Value) -> Value | None:
     if a.rank == 1:
         return (a.unsqueeze(0) @ b).reshape(*g.node.outputs[0].shape)
-    return (a @ b.unsqueeze(1)).squeeze(-1) if b.rank == 1 else None
+    if b.rank == 1:
+        return (a @ b.unsqueeze(1)).squeeze(-1)
+    if b.static or a.shape[:-2] != b.shape[:-2] or dims.le(a.shape[-2], _FEW_ROWS) != 1:
+        return None
+    if b.node.op == "Transpose" and b.node.attrs["perm"][-1] != b.rank - 1:
+        return g.ReduceSum(a.unsqueeze(-2) * b.swap().unsqueeze(-3), axes=[a.rank], keepdims=0)
+    return g.ReduceSum(a.unsqueeze(-1) * b.unsqueeze(-3), axes=[a.rank - 1], keepdims=0)
 
 
 def _gemm(

@@ -7,10 +7,11 @@ import functools
 from tvm import relax
 
 from torchferry.graph import Dim, DType, Shape, dims
+from torchferry.graph.indices import resized
 from torchferry.graph.shapes.layout import slice_bounds
 from torchferry.targets.tvm import expressions as ex
 from torchferry.targets.tvm.emitter import Emitter, emits
-from torchferry.targets.tvm.kernel import Index, Storage
+from torchferry.targets.tvm.kernel import Index, Storage, typical
 from torchferry.targets.tvm.operators.pointwise import require_broadcast
 from torchferry.targets.tvm.tensors import Tensor, broadcast_index, layout, of_size, plain, stored
 
@@ -89,7 +90,7 @@ def _shifted(index: Index, starts: Shape) -> Index:
 @emits("Concat", fuses=True)
 def concat(e: Emitter, *parts: Tensor, axis: int) -> Tensor:
     shape, storage = e.shape, Storage(parts[0].dtype)
-    order = next((x.order for x in parts if x.order != plain(x.rank)), parts[0].order)
+    order = max(parts, key=lambda x: typical(x.shape[axis])).order
     for part in parts:
         e.agree([s for i, s in enumerate(shape) if i != axis], [s for i, s in enumerate(part.shape) if i != axis])
     address, starts = layout(shape, order), [0] * len(shape)
@@ -109,7 +110,7 @@ def pad(e: Emitter, x: Tensor, *, pads: Shape, constant_value: float = 0, mode: 
         for index in k.rows(shape, outer, 0):
             inside = dims.prod(dims.ge(index[i], pads[i]) * dims.lt(index[i], pads[i] + x.shape[i]) for i in outer)
             for _ in k.provided(1 - inside * int(shape[inner] == x.shape[inner])):
-                for index[inner], _lane in k.vectors(shape[inner], e.processor.lanes(x.dtype)):
-                    k.store(storage, address(tuple(index)), fill)
+                for place, _lane in k.vectors(shape[inner], e.processor.lanes(x.dtype)):
+                    k.store(storage, address(resized(tuple(index), inner, place)), fill)
         x.write(k, storage, lambda index: address(_shifted(index, pads[: x.rank])))
     return stored(storage, shape, x.order)

@@ -27,6 +27,7 @@ from torchferry.targets.tvm.tensors import Sink, Tensor, broadcast_index, channe
 _TILES = 32  # The most tiles that use a piece of a panel while it is in the cache.
 _DEEPEST = 512  # The most rows of a panel in one piece.
 _WORTH_FETCHING = 64  # The fewest rows of a piece for which the next is fetched ahead.
+_THIN = 2  # A dynamic number of rows that turns out this small gets a loop of its own.
 _MOST_ROWS = 8  # Each row of a tile takes a general register.
 
 
@@ -164,20 +165,22 @@ class _Product:
         tile, steps, (t, owned) = self.tile, dims.prod(self.inner), turn
         lane, registers = k.lane(tile.lanes), k.local(self.dtype, tile.area)
         vectors = [offset + lane for offset in range(0, tile.area, tile.lanes)]
-        rows = [unravel(k.named(dims.minimum(first + r, self.count - 1)), self.rows) for r in range(tile.rows)]
         for at in vectors:
             k.store(registers, at, ex.literal(0, self.dtype))
-        for within in k.nest(self.inner):
-            step, (*taps, high, low) = ravel(within, self.inner), (*unravel(piece, self.outer), *within)
-            if typical(steps) >= _WORTH_FETCHING:  # While the tiles use one piece, each fetches its share of the next.
-                k.prefetch(
-                    self.packed, start + steps * tile.width + (t * steps + step) * dims.ceildiv(tile.width, owned)
-                )
-            right = [k.load(self.packed, start + step * tile.width + at) for at in vectors[: tile.vectors]]
-            for r, row in enumerate(rows):
-                left = k.let(ex.spread(self.read(k, batch, row, (*taps, high * self.inner[-1] + low)), tile.lanes))
-                for at, factor in zip(vectors[r * tile.vectors :], right, strict=False):
-                    k.store(registers, at, ex.add(ex.mul(left, factor), k.load(registers, at)))
+        thin = dims.le(self.count, _THIN) if tile.rows > _THIN else 0
+        for height in (n for n, applies in ((_THIN, thin), (tile.rows, 1 - thin)) for _ in k.provided(applies)):
+            rows = [unravel(k.named(dims.minimum(first + r, self.count - 1)), self.rows) for r in range(height)]
+            for within in k.nest(self.inner):
+                step, (*taps, high, low) = ravel(within, self.inner), (*unravel(piece, self.outer), *within)
+                # While the tiles use one piece, each fetches its share of the next.
+                if height > _THIN and typical(steps) >= _WORTH_FETCHING:
+                    share = (t * steps + step) * dims.ceildiv(tile.width, owned)
+                    k.prefetch(self.packed, start + steps * tile.width + share)
+                right = [k.load(self.packed, start + step * tile.width + at) for at in vectors[: tile.vectors]]
+                for r, row in enumerate(rows):
+                    left = k.let(ex.spread(self.read(k, batch, row, (*taps, high * self.inner[-1] + low)), tile.lanes))
+                    for at, factor in zip(vectors[r * tile.vectors :], right, strict=False):
+                        k.store(registers, at, ex.add(ex.mul(left, factor), k.load(registers, at)))
         return registers
 
     def _filled(self, k: Kernel, first: Dim) -> Iterator[tuple[Dim, Dim]]:
