@@ -35,7 +35,7 @@ def autocast_arguments(recorder: Recorder, operator: Operator, arguments: Argume
     device = first.device.type
     if not torch_private.called_under_autocast(device):
         return arguments
-    reals = {key: recorder._real(x) for key, x in arguments.items()}
+    reals = {key: recorder.real(x) for key, x in arguments.items()}
     with torch.autocast(device, torch.get_autocast_dtype(device)):
         wanted = _dtypes(operator, reals)
     if not wanted or wanted == _dtypes(operator, reals):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ Arguments = dict[int | str, Any]
 
 # These update running statistics only in training, whatever their schemas say.
 # Each has the flag that turns that on, and what is written.
-_STATISTICS = dict.fromkeys(
+_STATISTICS: dict[str, tuple[int, tuple[int, ...]]] = dict.fromkeys(
     ["aten::batch_norm", "aten::native_batch_norm", "aten::instance_norm", "aten::_native_batch_norm_legit"],
     (5, (3, 4)),
 )
@@ -93,3 +93,13 @@ class Operator:
 @functools.cache
 def operator_of(overload: Overload) -> Operator:
     return Operator(overload)
+
+
+def flatten(results: Any) -> list[Any]:
+    return [x for item in results for x in flatten(item)] if isinstance(results, list | tuple) else [results]
+
+
+def shaped_like(results: Any, supply: Iterator[Any]) -> Any:
+    if isinstance(results, list | tuple):
+        return (list if isinstance(results, list) else tuple)(shaped_like(item, supply) for item in results)
+    return next(supply)

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torchferry import torch_private
-from torchferry.capture import sites
-from torchferry.capture.aliasing import Journal, Slot
+from torchferry.capture.aliasing import Slot
 from torchferry.capture.autocast import autocast_arguments
 from torchferry.capture.conditions import CaptureBuilder
 from torchferry.capture.custom import Custom, aten_fallback, custom_translation, python_kernel
+from torchferry.capture.deferred import settle_deferred
 from torchferry.capture.numbers import SYMBOLIC, concrete, graph_form, symbolic_number
-from torchferry.capture.operators import Arguments, Operator, operator_of
-from torchferry.capture.tensor import Traced, memory_order, stretched
+from torchferry.capture.operators import Arguments, Operator, flatten, operator_of, shaped_like
+from torchferry.capture.strides import contiguous_by_chance, fills_memory, is_view_of, on_whole_memory
+from torchferry.capture.tensor import Traced, stretched
+from torchferry.capture.writes import Writes
 from torchferry.errors import Unsupported
 from torchferry.graph import DType, Shape, Value, dims
 from torchferry.graph.builder import SMALL
@@ -29,23 +31,6 @@ _SEQUENCES = (list, tuple)
 _MAY_COPY = ("aten::contiguous", "aten::reshape", "aten::flatten")
 
 
-class Entangled(Unsupported):
-    def __init__(self, site: Any) -> None:
-        cause = "The input decides whether two variables are one tensor, and one of them is written in place."
-        super().__init__(cause, "Clone it first.")
-        self.site = site
-
-
-def flatten(results: Any) -> list[Any]:
-    return [x for item in results for x in flatten(item)] if isinstance(results, _SEQUENCES) else [results]
-
-
-def _shaped_like(results: Any, supply: Iterator[Any]) -> Any:
-    if isinstance(results, _SEQUENCES):
-        return (list if isinstance(results, list) else tuple)(_shaped_like(item, supply) for item in results)
-    return next(supply)
-
-
 class Recorder(torch_private.DispatchMode):
     def __init__(self, g: CaptureBuilder, model: Model, custom: Custom, *, overridable_weights: bool) -> None:
         super().__init__()
@@ -54,56 +39,23 @@ class Recorder(torch_private.DispatchMode):
         self.packed: dict[int, Packed] = {}
         self.custom: Custom | None = custom  # None while only the sizes of a result are wanted.
         self.pointers_taken = 0
-        self.journals: list[Journal] = []
+        self.writes = Writes(self)
         self.lost: dict[str, tuple[Any, str]] = {}  # Variables that a branch or loop left without a value.
-        self._decomposing: list[Operator] = []
+        self.decomposing: list[Operator] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         operator = operator_of(func)
-        if not self._decomposing:
+        if not self.decomposing:
             self.g.origin = self.g.here()
         arguments = operator.bind(args, kwargs or {})
         if self.g.deferred:
-            self.settle_deferred(operator, arguments)
-        if torch_private.in_autocast_block() and not self._decomposing:
+            settle_deferred(self.g, None if self.decomposing else operator.translation, arguments)
+        if torch_private.in_autocast_block() and not self.decomposing:
             arguments = autocast_arguments(self, operator, arguments)
         if not self.g.autograd:
             return self.record(operator, arguments)
         with torch.no_grad(), torch_private.whole_operators():
             return self.record(operator, arguments)
-
-    def settle_deferred(self, operator: Operator | None = None, arguments: Arguments | None = None) -> None:
-        """Where a schema says `int` or `float`, PyTorch freezes a number on its way here. Put it back, or note that."""
-        deferred, self.g.deferred = self.g.deferred, []
-        translation = operator.translation if operator and not self._decomposing else None
-        given = arguments or {}
-        here = sites.stack(self.g.top)[:1] if deferred else []
-        for example in dict.fromkeys(number.hint for number, _ in deferred):
-            numbers = [(number, place) for number, place in deferred if number.hint == example]
-
-            def matches(x: Any, example: Any = example) -> bool:
-                return type(x) is type(example) and x == example
-
-            spots = [
-                key
-                for key, x in given.items()
-                if translation and not translation.wants_concrete(key)
-                for y in flatten(x)
-                if matches(y)
-            ]
-            # Equal numbers keep their order within a list, but not from one argument to the next.
-            clear = len(spots) == len(numbers) and (
-                len(set(spots)) == 1 or len({vars(n).get("size", n) for n, _ in numbers}) == 1
-            )
-            if clear and all(place.stack[:1] == here for _, place in numbers):
-                supply = (number.wrapped() for number, _ in numbers)
-                for key in dict.fromkeys(spots):
-                    given[key] = _shaped_like(
-                        given[key], (next(supply) if matches(x) else x for x in flatten(given[key]))
-                    )
-            else:
-                for number, place in numbers:
-                    number.freeze(place)
 
     def real_of(self, slot: Slot) -> torch.Tensor:
         """The example's tensor. On a path that the example does not take, one of that path's sizes."""
@@ -128,44 +80,44 @@ class Recorder(torch_private.DispatchMode):
                     store = stored_quantized if tensor.is_quantized else stored
                     held = store(self.g, tensor, name, overridable=self.overridable_weights and bool(name))
                 except Unsupported as problem:
-                    held = self._missing(problem, [], tensor)
+                    held = self.missing(problem, [], tensor)
             self.externals[id(tensor)] = Slot(held, tensor, external=True)
         return self.externals[id(tensor)]
 
-    def _real(self, x: Any) -> Any:
+    def real(self, x: Any) -> Any:
         if isinstance(x, torch.Tensor):
             return (self.real_of(x.slot) if x.recorder is self else x.slot.real) if isinstance(x, Traced) else x
         if isinstance(x, _SEQUENCES):
-            return [self._real(item) for item in x]
+            return [self.real(item) for item in x]
         return x.node.hint if isinstance(x, SYMBOLIC) else x
 
-    def _symbolic(self, x: Any, fixed: bool = False) -> Any:
+    def symbolic(self, x: Any, fixed: bool = False) -> Any:
         if isinstance(x, torch.Tensor):
             return self.slot_of(x).read()
         if isinstance(x, _SEQUENCES):
-            return [self._symbolic(item, fixed) for item in x]
+            return [self.symbolic(item, fixed) for item in x]
         if isinstance(x, SYMBOLIC):
             return concrete(x) if fixed else graph_form(x)
         return x
 
     def record(self, operator: Operator, arguments: Arguments) -> Any:
         if operator.packet == "aten::fill_diagonal_" and not arguments[2]:
-            return self._fill_diagonal(arguments[0], arguments[1])
+            return self.writes.fill_diagonal(arguments[0], arguments[1])
         if operator.packet == "quantized::relu6" and arguments[1]:  # In place, though its schema does not say so.
-            self.assign(arguments[0], self.record(operator, arguments | {1: False}))
+            self.writes.assign(arguments[0], self.record(operator, arguments | {1: False}))
             return arguments[0]
         if operator.written and not (operator.translation and operator.written[0] in range(len(arguments))):
-            return self._record_write(operator, arguments)
+            return self.writes.record(operator, arguments)
         if operator.packet == "aten::as_strided":
-            arguments = self._on_whole_memory(arguments)
-        if operator.packet == "aten::as_strided_scatter" and not _fills_memory(self._real(arguments[0])):
+            arguments = on_whole_memory(self, arguments)
+        if operator.packet == "aten::as_strided_scatter" and not fills_memory(self.real(arguments[0])):
             self.g.depend(None, "as_strided_scatter reads the layout of a view.", "Call it on a contiguous clone.")
         if operator.packet in ("aten::item", "aten::_local_scalar_dense"):
             return self.item(arguments[0])
         changed = [x for key in operator.side_effects(arguments) for x in flatten(arguments[key]) if x is not None]
         for tensor in changed:
-            self._before_write(self.slot_of(tensor))
-        reals = {key: self._real(x) for key, x in arguments.items()}
+            self.writes.before(self.slot_of(tensor))
+        reals = {key: self.real(x) for key, x in arguments.items()}
         results = self._run(operator, arguments, reals)
         flat = flatten(results)
         if not any(isinstance(x, torch.Tensor | int | float) for x in flat) and not changed:
@@ -178,8 +130,8 @@ class Recorder(torch_private.DispatchMode):
                 f"This uses what {operator.packet} wrote in place.", "Do not read it after that call."
             )
             slot = self.slot_of(tensor).root
-            slot.held = self._missing(problem, [slot.held], slot.real)
-        return _shaped_like(results, iter(wrapped))
+            slot.held = self.missing(problem, [slot.held], slot.real)
+        return shaped_like(results, iter(wrapped))
 
     def _check_packing(self, operator: Operator, arguments: Arguments) -> None:
         """What goes into a packed object is stored from the example."""
@@ -190,7 +142,7 @@ class Recorder(torch_private.DispatchMode):
     def _run(self, operator: Operator, arguments: Arguments, reals: Arguments) -> Any:
         def harmless(x: Any) -> Any:
             varies = isinstance(x, Traced) and x.dtype is torch.int64 and not parts(x.slot.held)[0].static
-            return torch.zeros_like(self._real(x)) if varies else self._real(x)
+            return torch.zeros_like(self.real(x)) if varies else self.real(x)
 
         try:
             return operator.call(reals)
@@ -204,8 +156,7 @@ class Recorder(torch_private.DispatchMode):
         custom = custom_translation(self, operator, arguments, results)
         translation = custom or operator.translation
         operands = {
-            key: self._symbolic(x, bool(translation and translation.wants_concrete(key)))
-            for key, x in arguments.items()
+            key: self.symbolic(x, bool(translation and translation.wants_concrete(key))) for key, x in arguments.items()
         }
         inputs = [x for x in flatten(list(operands.values())) if isinstance(x, Value | Complex | dims.Expr)]
         values = [part for x in inputs if not isinstance(x, dims.Expr) for part in parts(x)]
@@ -229,19 +180,19 @@ class Recorder(torch_private.DispatchMode):
         small = small and all(x.numel() <= SMALL for x in results if isinstance(x, torch.Tensor))
         held: Any = NotImplemented
         try:
-            if not (small and (translation or not any(_views(x, reals.get(0)) for x in results))):
+            if not (small and (translation or not any(is_view_of(x, reals.get(0)) for x in results))):
                 held = translate(operands)
                 if held is NotImplemented:
-                    decomposed, exact = self._decompose(operator, arguments)
+                    decomposed, exact = self.decompose(operator, arguments)
                     if exact and len(decomposed) == len(results):
                         return decomposed
-                    held = [self._symbolic(x) for x in decomposed]
-                held = [self._fitted(x, real, values) for x, real in zip(flatten(held), results, strict=True)]
+                    held = [self.symbolic(x) for x in decomposed]
+                held = [self.fitted(x, real, values) for x, real in zip(flatten(held), results, strict=True)]
                 small = static and _better_stored(held, values)
         except Unsupported as problem:
             small, held = static, aten_fallback(self, operator, arguments, operands, results)
-            held = [self._fitted(x, real, values) for x, real in zip(held, results, strict=False)]
-            held = held or [self._missing(problem, values, real) for real in results]
+            held = [self.fitted(x, real, values) for x, real in zip(held, results, strict=False)]
+            held = held or [self.missing(problem, values, real) for real in results]
         if small:
             held = [stored(self.g, x.clone()) if isinstance(x, torch.Tensor) else x for x in results]
         wrapped = []
@@ -249,12 +200,12 @@ class Recorder(torch_private.DispatchMode):
             if not isinstance(real, torch.Tensor):
                 wrapped.append(self._number(x, real))
                 continue
-            base = next((t for t in tensors if _views(real, self._real(t))), None)
+            base = next((t for t in tensors if is_view_of(real, self.real(t))), None)
             if base is None:
                 wrapped.append(Traced.of(self, Slot(x, real)))
                 continue
             parent = self.slot_of(base)
-            if operator.packet in _MAY_COPY and _contiguous_by_chance(parent):
+            if operator.packet in _MAY_COPY and contiguous_by_chance(parent):
                 wrapped.append(Traced.of(self, slot := Slot(x, real.clone(), twins=[(parent.root, None)])))
                 parent.root.twins = [*parent.root.twins, (slot, None)]
                 continue
@@ -282,9 +233,9 @@ class Recorder(torch_private.DispatchMode):
 
         return replay
 
-    def _decompose(self, operator: Operator, arguments: Arguments) -> tuple[list[Any], bool]:
+    def decompose(self, operator: Operator, arguments: Arguments) -> tuple[list[Any], bool]:
         """Record PyTorch's own breakdown of one call. Also says whether eager PyTorch runs just that."""
-        outermost = (self._decomposing or [operator])[0]
+        outermost = (self.decomposing or [operator])[0]
         ways = [
             torch_private.composite_kernel(operator.overload),
             torch_private.reference_decomposition(operator.overload),
@@ -293,8 +244,8 @@ class Recorder(torch_private.DispatchMode):
         if operator.viewing:
             ways.insert(1, operator.viewing.overload)
         detail = ""
-        for way in filter(None, ways) if operator not in self._decomposing else ():
-            self._decomposing.append(operator)
+        for way in filter(None, ways) if operator not in self.decomposing else ():
+            self.decomposing.append(operator)
             try:
                 with self:
                     results = operator.call(arguments, way)
@@ -303,7 +254,7 @@ class Recorder(torch_private.DispatchMode):
             except Exception as error:  # The real call worked, so the fault is not the user's.
                 detail = " at dynamic sizes" if "symbolic" in str(error) else " for these arguments"
             finally:
-                self._decomposing.pop()
+                self.decomposing.pop()
         inner = f" (it needs {operator.packet})" if operator.packet != outermost.packet else ""
         remedy = (
             "Make the axes static, or give it one with custom_translation_table=."
@@ -312,12 +263,12 @@ class Recorder(torch_private.DispatchMode):
         )
         raise Unsupported(f"{outermost.packet} has no ONNX form{detail}{inner}.", remedy)
 
-    def _fitted(self, held: Any, real: Any, inputs: list[Value]) -> Any:
+    def fitted(self, held: Any, real: Any, inputs: list[Value]) -> Any:
         """Give a translation's result the real dtype, and check its sizes against the real ones."""
         if not isinstance(real, torch.Tensor):
             return held
         if isinstance(held, Complex):
-            return Complex(self._fitted(held.real, real, inputs), self._fitted(held.imag, real, inputs))
+            return Complex(self.fitted(held.real, real, inputs), self.fitted(held.imag, real, inputs))
         value: Value = held.to(dtype_of(real.dtype))
         if value.shape == real.shape:
             return value
@@ -328,13 +279,13 @@ class Recorder(torch_private.DispatchMode):
         if value.rank != real.ndim or not fits:
             cause = f"The translation gave {value}, but PyTorch gave {tuple(real.shape)}."
             problem = Unsupported(cause, "This is a fault in torchferry: please report it.")
-            return parts(self._missing(problem, inputs, real))[0]
+            return parts(self.missing(problem, inputs, real))[0]
         if None in examples:
             shape = [dims.Symbol().expr if e is None else size for e, size in zip(examples, value.shape, strict=True)]
-            return self._fitted(g.shaped(g.Identity(value), shape), real, inputs)
+            return self.fitted(g.shaped(g.Identity(value), shape), real, inputs)
         return value
 
-    def _missing(self, problem: Unsupported, inputs: list[Any], real: Any, known_shape: Shape | None = None) -> Any:
+    def missing(self, problem: Unsupported, inputs: list[Any], real: Any, known_shape: Shape | None = None) -> Any:
         if not isinstance(real, torch.Tensor):
             if real is not None:
                 self.g.depend(None, problem.cause, problem.remedy)
@@ -356,118 +307,15 @@ class Recorder(torch_private.DispatchMode):
 
     def item(self, tensor: torch.Tensor) -> Any:
         with torch_private.without_modes():
-            example = self._real(tensor).item()
+            example = self.real(tensor).item()
         if not self.g.top:
             return example
         held = self.slot_of(tensor).read()
         if isinstance(held, Complex):
-            return self._missing(
+            return self.missing(
                 Unsupported("A complex number is taken from a tensor.", "Keep it a tensor."), [], example
             )
         return symbolic_number(self.g, held, example)
-
-    def _fill_diagonal(self, x: torch.Tensor, fill: Any) -> torch.Tensor:
-        """PyTorch's own kernel works with strides, which would fix the sizes."""
-        with self:
-            diagonal = x
-            while diagonal.ndim > 1:
-                diagonal = diagonal.diagonal()
-            diagonal.fill_(fill)
-        return x
-
-    def _on_whole_memory(self, arguments: Arguments) -> Arguments:
-        """`as_strided` reads a tensor's storage, not the tensor: give it that storage as a vector."""
-        x = arguments[0]
-        root = self.slot_of(x).root
-        order = memory_order(root.real)
-        if order is None or root.real.storage_offset() or root.real.dtype is not x.dtype:
-            self.g.depend(None, "as_strided reads memory outside its tensor.", "Call it on a contiguous clone.")
-            return arguments
-        if any(not outer.viewing for outer in self._decomposing):  # PyTorch's kernels see the example's strides.
-            for size in root.held.shape:
-                self.g.fixed(size)
-        offset = x.storage_offset() if arguments[3] is None else arguments[3]
-        with self:
-            return arguments | {0: Traced.of(self, root).permute(order).flatten(), 3: offset}
-
-    def _remember(self, root: Slot) -> None:
-        """Keep what is needed to undo a write."""
-        with torch_private.without_modes():
-            if root.external:
-                self.model.protect(root.real)
-            for journal in self.journals:
-                if journal.covers(root) and root not in journal.before:
-                    journal.before[root] = (root.held, root.real, root.real.clone())
-
-    def overwrite(self, root: Slot, new: Slot) -> None:
-        self._remember(root)
-        root.held = new.held
-        with torch_private.without_modes():
-            self.real_of(root).copy_(self.real_of(new))
-
-    def _before_write(self, slot: Slot) -> None:
-        root = slot.root
-        self._remember(root)
-        for twin, site in root.twins:
-            if not parts(twin.held)[0].node.scope.open:  # From a trial run of a loop's body.
-                continue
-            self._remember(twin)
-            twin.held = self._missing(Entangled(site), [], twin.real, twin.held.shape)
-        if root.external and any(s is not root and _views(s.real, root.real) for s in self.externals.values()):
-            self.g.depend(
-                None,
-                "This writes to memory that two of the model's tensors share.",
-                "Keep one tensor, and take views of it in forward.",
-            )
-
-    def _record_write(self, operator: Operator, arguments: Arguments) -> Any:
-        """Run an in-place or `out=` operator as its pure twin, and then assign the result."""
-        targets = [x for key in operator.written for x in flatten(arguments[key])]
-        returned = None if not operator.returns else targets[0] if len(operator.returns) == 1 else tuple(targets)
-        if operator.packet in ("aten::detach_", "aten::requires_grad_"):
-            return returned
-        if operator.pure is None:
-            return self._record_opaque_write(operator, arguments, targets, returned)
-        kept = {key: x for key, x in arguments.items() if isinstance(key, int) or key not in operator.written}
-        if "dtype" in operator.pure.keyword_defaults and operator.written != [0]:
-            kept.setdefault("dtype", targets[0].dtype)
-        for target, result in zip(targets, flatten(self.record(operator.pure, kept)), strict=True):
-            if not operator.reshapes_in_place and self._real(target).shape == self._real(result).shape:
-                self.assign(target, result)
-            elif isinstance(target, Traced):
-                target.become(result)
-            else:
-                self.g.depend(
-                    None,
-                    "This changes the shape of one of the model's tensors in place.",
-                    "Use the operator that returns a new tensor.",
-                )
-        return returned
-
-    def assign(self, target: torch.Tensor, source: torch.Tensor) -> None:
-        slot, new = self.slot_of(target), self.slot_of(source)
-        if new is slot:
-            return
-        if new.real.dtype is not slot.real.dtype:
-            with self:
-                new = self.slot_of(source.to(target.dtype))
-        self._before_write(slot)
-        held = new.read()
-        self.real_of(slot).copy_(self.real_of(new))
-        try:
-            slot.write(self.g, held)
-        except Unsupported as problem:
-            slot.root.held = self._missing(problem, [held], slot.root.real)
-
-    def _record_opaque_write(self, operator: Operator, arguments: Arguments, targets: list[Any], returned: Any) -> Any:
-        try:
-            return _shaped_like(returned, iter(self._decompose(operator, arguments)[0]))
-        except Unsupported as problem:
-            for slot in map(self.slot_of, targets):
-                self._before_write(slot)
-                slot.root.held = self._missing(problem, [slot.root.held], slot.root.real)
-            operator.call({key: self._real(x) for key, x in arguments.items()})
-            return returned
 
 
 def _better_stored(held: list[Any], weights: list[Value]) -> bool:
@@ -476,19 +324,3 @@ def _better_stored(held: list[Any], weights: list[Value]) -> bool:
     if all(value.static for value in values) or not all(dims.is_static(value.shape) for value in values):
         return False
     return sum(value.byte_size for value in values) <= 4 * sum(weight.byte_size for weight in weights) + SMALL
-
-
-def _contiguous_by_chance(slot: Slot) -> bool:
-    """Whether a view is contiguous only because a dynamic axis is 1 in the example. At other sizes it is copied."""
-    real, sizes = slot.real, enumerate(slot.held.shape)
-    unit = [axis for axis, size in sizes if real.shape[axis] == 1 and not isinstance(size, int)] if slot.parent else []
-    return any(real.stride(axis) != real.shape[axis + 1 :].numel() for axis in unit)
-
-
-def _fills_memory(tensor: torch.Tensor) -> bool:
-    return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
-
-
-def _views(result: Any, tensor: Any) -> bool:
-    both = isinstance(result, torch.Tensor) and isinstance(tensor, torch.Tensor)
-    return both and result.layout is tensor.layout is torch.strided and torch_private.shares_memory(result, tensor)

@@ -21,11 +21,13 @@ from torchferry.capture.control.installing import Installer
 from torchferry.capture.control.passes import converting
 from torchferry.capture.control.plan import Plan, Retry
 from torchferry.capture.custom import Custom, symbolic_functions
+from torchferry.capture.deferred import settle_deferred
 from torchferry.capture.numbers import SYMBOLIC, graph_form
 from torchferry.capture.programs import original
-from torchferry.capture.recorder import Entangled, Recorder
+from torchferry.capture.recorder import Recorder
 from torchferry.capture.subscripts import Subscripts
 from torchferry.capture.tensor import Traced
+from torchferry.capture.writes import Entangled
 from torchferry.errors import Blocker, ExportError, Origin, Unsupported
 from torchferry.graph import DType, Graph, Value
 from torchferry.graph.dims import Dim
@@ -109,7 +111,7 @@ def _run(recorder: Recorder, call: Call, inputs: list[tuple[Value, Held]], plan:
             g.top = sys._getframe()
             with operators, functions, recorder:
                 returned = call.apply(model.function, [Traced.of(recorder, slot) for slot in slots])
-            recorder.settle_deferred()
+            settle_deferred(recorder.g)
             results = trees.results(returned)
             outputs = [_output(recorder, leaf) for _, leaf in results]
     except Exception as error:

@@ -79,7 +79,7 @@ class Traced(torch.Tensor):
 
     def become(self, other: Traced) -> None:
         """Take another tensor's shape and memory, as `unsqueeze_` and `x.data = y` do."""
-        for journal in self.recorder.journals:
+        for journal in self.recorder.writes.journals:
             journal.reshaped |= journal.covers(self.slot)
         torch_private.adopt_metadata(self, other)
         self.slot = other.slot

@@ -149,37 +149,35 @@ class Checker:
         if len(got) != len(want):
             return f"the file has {len(got)} outputs, but the model gives {len(want)}"
         found = self._difference(got, want)
-        if found is None:
-            errors = (
-                compare.largest_error(a, b)
-                for a, b, name in zip(got, want, self.output_names, strict=True)
-                if name not in self.random_outputs
-            )
-            self.found.largest_error = max([self.found.largest_error, *errors])
-            return None
+        if found and (found := self._unexcused(found, inputs, got, want)):
+            return found
+        compared = (
+            pair for *pair, name in zip(got, want, self.output_names, strict=True) if name not in self.random_outputs
+        )
+        self.found.largest_error = max([self.found.largest_error, *(compare.largest_error(*pair) for pair in compared)])
+        return None
+
+    def _unexcused(self, found: str, inputs: Tensors, got: Tensors, want: Tensors) -> str | None:
+        """Return None if the model itself moves that much when ties break and results round another way."""
         if self._difference(self._eager(inputs), want):
             return f"{found}. The model itself gives different results for the same input"
         tie_broken = self._try_eager(inputs, OtherRounding(None))
         if tie_broken is None:
             return found
+        notes = [f"Within what ties and rounding can change, {found}."]
         if self._difference(got, tie_broken):
             modes = [OtherRounding(seed) for seed in range(_REROUNDINGS)]
             rerounded = [x for mode in modes if (x := self._try_eager(inputs, mode)) and len(x) == len(want)]
             if self._difference(got, tie_broken, rerounded, steps=modes[-1].ties.met):
                 return found
-            if modes[-1].ties.met:
-                self._note_ties(got, want, rerounded)
-        self.found.notes.append(f"Within what ties and rounding can change, {found}.")
+            for place, name in enumerate(self.output_names):
+                if name not in self.random_outputs and compare.is_unsteady(want[place], [x[place] for x in rerounded]):
+                    notes.append(
+                        f"Rounding ties alone move much of {name!r}, so only a gross fault in it would have shown."
+                    )
+        known = {note.partition(" differs")[0] for note in self.found.notes}
+        self.found.notes += [note for note in notes if note.partition(" differs")[0] not in known]
         return None
-
-    def _note_ties(self, got: Tensors, want: Tensors, rerounded: Sequence[Tensors]) -> None:
-        """In a deep quantised model one tie sets off others, and a fault could hide among them."""
-        for place, name in enumerate(self.output_names):
-            if name not in self.random_outputs:
-                self.found.largest_error = max(self.found.largest_error, compare.largest_error(got[place], want[place]))
-                note = f"Rounding ties alone move much of {name!r}, so only a gross fault in it would have shown."
-                if compare.is_unsteady(want[place], [x[place] for x in rerounded]) and note not in self.found.notes:
-                    self.found.notes.append(note)
 
     def _difference(
         self, got: Tensors, want: Tensors, rerounded: Sequence[Tensors] = (), *, steps: bool = False

@@ -12,6 +12,7 @@ from torchferry.capture.control.joining import Join, LastingChange, Leaf, Unjoin
 from torchferry.capture.control.paths import Path, paths_where
 from torchferry.capture.control.plan import Plan, Retry, Site
 from torchferry.capture.control.state import Changes, State
+from torchferry.capture.deferred import settle_deferred
 from torchferry.capture.numbers import Integer, Truth, size_of
 from torchferry.errors import Origin
 from torchferry.graph import Dim, DType, Graph, Value, dims
@@ -63,7 +64,7 @@ class Region:
         floor = len(self.open)
         try:
             self.block()
-            self.state.recorder.settle_deferred()
+            settle_deferred(self.g)
             error = None
         except Exception as raised:
             self.plan.check_lost(raised, self.state.recorder.lost)

@@ -223,7 +223,7 @@ class Join:
 
     def read(self, leaf: Leaf, run: int) -> tuple[list[Value], Any]:
         """A leaf's graph values and its example, inside that run's scope and state."""
-        value = leaf.of[run]()
+        value: Any = leaf.of[run]()
         if value is UNSET and not leaf.kind:  # The model cannot read it after this run, so anything will do.
             sizes = [0 if size is None else size for size in leaf.shape]
             with torch_private.without_modes():
@@ -231,7 +231,8 @@ class Join:
                     [max(self.g.example_of(size) or 0, 0) for size in sizes], dtype=leaf.dtype, device=leaf.device
                 )
             return [self.g.full(sizes, 0, kind.dtype) for kind in leaf.types], example
-        value = 0 if value is UNSET else value
+        if value is UNSET:
+            value = False
         if leaf.kind:
             symbolic = isinstance(value, SYMBOLIC)
             number = leaf.kind(value.node.hint if symbolic else value)

@@ -12,6 +12,7 @@ from torchferry.capture.control.lists import Steps
 from torchferry.capture.control.paths import Path, paths_where
 from torchferry.capture.control.plan import Plan, Site
 from torchferry.capture.control.state import Changes, State
+from torchferry.capture.deferred import settle_deferred
 from torchferry.capture.numbers import Integer, size_of
 from torchferry.graph import Dim, DType, Graph, Value, dims
 from torchferry.graph.ir import Type
@@ -109,7 +110,7 @@ class Loop:
             join.entangle()
             self.state.apply(join.changes() | {self.flag: True})
             self.body(self.steps.item(Integer(g, index).wrapped()))
-            self.state.recorder.settle_deferred()
+            settle_deferred(self.g)
         finally:
             self._changes = self.state.take()
         return inputs

@@ -45,9 +45,9 @@ def converting(plan: Plan, installer: Installer, recorder: Recorder) -> Iterator
         added: list[tuple[type, str, Any]] = [(kind, "__getattribute__", _attribute) for kind in SYMBOLIC]
         added += [(kind, "__format__", _formatted) for kind in SYMBOLIC]
         added += [(torch.Tensor, name, _reader(name)) for name in ("numpy", "tolist")]
-        for kind, name, method in [*added, (torch.Tensor, "data", _data_property())]:
-            setattr(kind, name, method)
-            restore.callback(delattr, kind, name)
+        for owner, name, attribute in [*added, (torch.Tensor, "data", _data_property())]:
+            setattr(owner, name, attribute)
+            restore.callback(delattr, owner, name)
         for name in _HIGHER_ORDER:
             if (function := torch_private.higher_order_function(name)) is not None:
                 restore.callback(setattr, function, "__code__", function.__code__)

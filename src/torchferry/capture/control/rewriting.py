@@ -46,7 +46,7 @@ def _take_first_call(node: Any, name: str) -> ast.Call | None:
     fields = {ast.If: "test", ast.IfExp: "test", ast.UnaryOp: "operand", ast.Compare: "left", ast.BinOp: "left"}
     first = node.values[0] if isinstance(node, ast.BoolOp) else getattr(node, fields.get(type(node), ""), None)
     if not isinstance(first, ast.Call):
-        return first and _take_first_call(first, name)
+        return _take_first_call(first, name) if first else None
     if isinstance(node, ast.BoolOp):
         node.values[0] = _expression(name, first)
     else:

@@ -104,11 +104,11 @@ class State:
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[State]:
-        self.recorder.journals.append(self.journal)
+        self.recorder.writes.journals.append(self.journal)
         try:
             yield self
         finally:
-            self.recorder.journals.remove(self.journal)
+            self.recorder.writes.journals.remove(self.journal)
 
     def get(self, name: str) -> Any:
         return _cell_value(self.cells[name])
@@ -153,7 +153,7 @@ class State:
             elif isinstance(key, Place):
                 _refill(self.places[key][0], value)
             else:
-                self.recorder.overwrite(key, value.slot)
+                self.recorder.writes.overwrite(key, value.slot)
 
 
 def _cell_value(cell: types.CellType) -> Any:

@@ -16,6 +16,7 @@ from torchferry import torch_private
 from torchferry.capture.aliasing import Slot
 from torchferry.capture.custom.building import CustomBuilder, Untyped
 from torchferry.capture.custom.tracing import traced_shapes
+from torchferry.capture.deferred import settle_deferred
 from torchferry.capture.tensor import Traced
 from torchferry.errors import Unsupported
 from torchferry.graph import Value, dims
@@ -123,14 +124,14 @@ def _record(
 ) -> Any:
     """Run `forward` on real tensors, since it may hand them to code that knows nothing of ours."""
     g, (given, layout) = recorder.g, tree_flatten(args)
-    recorder.settle_deferred()
+    settle_deferred(recorder.g)
     g.origin = g.here()
     with torch_private.without_modes(), torch_private.counted_writes():
-        reals = [recorder._real(x).clone() if isinstance(x, torch.Tensor) else recorder._real(x) for x in given]
+        reals = [recorder.real(x).clone() if isinstance(x, torch.Tensor) else recorder.real(x) for x in given]
         pairs = zip(given, reals, strict=True)
         copies = [(x, real, write_count(real)) for x, real in pairs if isinstance(x, torch.Tensor)]
         results, result_layout = tree_flatten(forward(*tree_unflatten(reals, layout)))
-        changed = [(x, real) for x, real, n in copies if write_count(real) > n or not _same(real, recorder._real(x))]
+        changed = [(x, real) for x, real, n in copies if write_count(real) > n or not _same(real, recorder.real(x))]
         tensors = [x for x in results if isinstance(x, torch.Tensor)]
 
     def find_shapes() -> Any:
@@ -138,23 +139,23 @@ def _record(
 
     assert recorder.custom
     builder = CustomBuilder(g, recorder.custom, tensors, find_shapes)
-    operands = [recorder._symbolic(x) for x in given]
+    operands = [recorder.symbolic(x) for x in given]
     values = [x for x in operands if isinstance(x, Value)]
     try:
         with torch_private.without_modes():
             held = builder.run(owner, lambda: translation(builder, *tree_unflatten(operands, layout)))
         if held is NotImplemented:
             return forward(*args)
-        held = [recorder._fitted(x, real, values) for x, real in zip(held, tensors, strict=True)]
+        held = [recorder.fitted(x, real, values) for x, real in zip(held, tensors, strict=True)]
     except Unsupported as problem:
-        held = [recorder._missing(problem, values, real) for real in tensors]
+        held = [recorder.missing(problem, values, real) for real in tensors]
     traced: dict[int, torch.Tensor] = {
         id(real): Traced.of(recorder, Slot(x, real)) for x, real in zip(held, tensors, strict=True)
     }
     for target, real in changed:
         lost = Unsupported(f"This uses what the function of {owner} wrote in place.", "Return that tensor.")
         source = traced.get(id(real))
-        source = Traced.of(recorder, Slot(recorder._missing(lost, values, real), real)) if source is None else source
+        source = Traced.of(recorder, Slot(recorder.missing(lost, values, real), real)) if source is None else source
         traced[id(real)] = target.copy_(source)
     return tree_unflatten([traced.get(id(x), x) for x in results], result_layout)
 

@@ -10,6 +10,7 @@ import torch
 
 from torchferry import torch_private
 from torchferry.capture.custom.building import Shapes
+from torchferry.capture.deferred import settle_deferred
 from torchferry.capture.numbers import SYMBOLIC, concrete
 from torchferry.capture.operators import Operator
 from torchferry.graph import Value, dims
@@ -30,7 +31,7 @@ def python_kernel(recorder: Recorder, operator: Operator) -> Callable[..., Any] 
         before, pointers = dict(g.conditions), recorder.pointers_taken
         with contextlib.suppress(Exception):  # The real call worked, so it is our tensors that it cannot take.
             results = kernel(*args, **kwargs) if kernel else NotImplemented
-            recorder.settle_deferred()
+            settle_deferred(recorder.g)
             escaped = any(c.holds is None for key, c in g.conditions.items() if key not in before)
             if not escaped and recorder.pointers_taken == pointers:
                 return torch_private.tree_map(lambda x: concrete(x) if isinstance(x, SYMBOLIC) else x, results)
@@ -68,7 +69,7 @@ def traced_shapes(recorder: Recorder, *functions: Callable[[], Any]) -> Shapes |
     for function in functions:
         with _trial(recorder), contextlib.suppress(Exception):
             results = torch_private.tree_flatten(function())[0]
-            recorder.settle_deferred()
+            settle_deferred(recorder.g)
             held = [recorder.slot_of(x).read() for x in results if x is not None]
             if len(g.conditions) == count and not _guessed([part for x in held for part in parts(x)], start):
                 return [[size if dims.symbols_of(size) <= readable else None for size in x.shape] for x in held]
