@@ -89,7 +89,7 @@ class Compiled:
         tensors = [tvm.runtime.from_dlpack(x.clone() if x.data_ptr() % _ALIGNMENT else x) for x in dense]
         with self._turn:
             results = self._main(*tensors)
-        return [torch.from_dlpack(result) for result in results]
+        return [torch.utils.dlpack.from_dlpack(result) for result in results]
 
     def runner(self, graph: Graph | None = None) -> Runner:
         """For the verifier. Code for another CPU is stood in for by the same graph, compiled for this one."""
@@ -99,7 +99,7 @@ class Compiled:
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
         def as_tensor(_: Any, leaf: Any) -> Any:
-            return torch.from_numpy(np.require(leaf, requirements="CW")) if isinstance(leaf, np.ndarray) else leaf
+            return torch.from_numpy(np.require(leaf, requirements=["C", "W"])) if isinstance(leaf, np.ndarray) else leaf
 
         return self._run(self._pipeline.tensors_of("The call", *trees.map_leaves(as_tensor, (args, kwargs))))
 

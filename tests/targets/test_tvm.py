@@ -128,6 +128,16 @@ def test_dtypes(dtype):
     check(model, (R(3, 20).abs() * 2).to(dtype), (R(5, 20).abs() * 2).to(dtype))
 
 
+def test_quantisation():
+    scales, zeros = torch.tensor([0.125, 0.5, 0.03125]), torch.tensor([3, 0, -7], dtype=torch.int32)
+
+    def model(x):
+        each = torch.fake_quantize_per_channel_affine(x, scales, zeros, 1, -128, 127)
+        return each, torch.fake_quantize_per_tensor_affine(x, 0.0625, 100, 0, 255)
+
+    check(model, R(2, 3, 20) * 5, R(4, 3, 20) * 5)
+
+
 def test_sorting_and_sizes_that_depend_on_data():
     def model(x):
         return x.sort(stable=True), x.topk(2, largest=False)[0], x.nonzero(), x[x > 0].sum(), x.unique()

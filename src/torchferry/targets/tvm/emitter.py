@@ -77,7 +77,8 @@ class Emitter:
 
     def main(self, graph: Graph) -> Any:
         """The module. Its `main` takes the inputs, and returns a tuple of new tensors."""
-        parameters, sizes = [], {}
+        parameters = []
+        sizes: dict[Dim, Dim] = {}
         for value in graph.inputs:
             name = value.node.attrs["name"]
             for size in value.shape:

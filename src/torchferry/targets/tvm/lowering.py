@@ -177,6 +177,25 @@ def _power(g: Lowerer, a: Value, b: Value) -> Value | None:
     return small[b.scalar]() if b.scalar in small and b.rank <= a.rank else None
 
 
+def _quantize(g: Lowerer, x: Value, scale: Value, zero: Value, *, axis: int = 0) -> Value:
+    steps = g.Round(x / _per_channel(scale, x, axis)) + _per_channel(zero, x, axis).to(x.dtype)
+    return g.Clip(steps, min=zero.dtype.lowest, max=zero.dtype.highest).to(zero.dtype)
+
+
+def _dequantize(g: Lowerer, x: Value, scale: Value, zero: Value | None = None, *, axis: int = 0) -> Value:
+    steps = x.to(DType.int32) - _per_channel(zero, x, axis).to(DType.int32) if zero else x
+    return steps.to(scale.dtype) * _per_channel(scale, x, axis)
+
+
+def _per_channel(parameter: Value, x: Value, axis: int) -> Value:
+    return on_axis(parameter, x, axis) if parameter.rank else parameter
+
+
+def _integer_product(g: Lowerer, *operands: Value) -> Value:
+    a, b, a_zero, b_zero = (x.to(DType.int32) for x in operands)
+    return (a - a_zero) @ (b - b_zero)
+
+
 def _reshape(g: Lowerer, x: Value, **_: Any) -> Value:
     return x.reshape(*g.node.outputs[0].shape)
 
@@ -188,11 +207,14 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "BatchNormalization": _batch_norm,
     "Compress": lambda g, x, mask, axis: g.Gather(x, _places(mask), axis=axis),
     "Conv": _conv,
+    "DequantizeLinear": _dequantize,
     "Gemm": _gemm,
     "Holds": lambda g, value: g.tensor(value, DType.int64).to(DType.bool),
     "MatMul": _matmul,
+    "MatMulInteger": _integer_product,
     "NonZero": _nonzero,
     "Pow": _power,
+    "QuantizeLinear": _quantize,
     "Reciprocal": lambda g, x: 1 / x,
     "ReduceL1": lambda g, x, **how: g.ReduceSum(g.Abs(x), **how),
     "ReduceL2": lambda g, x, **how: g.Sqrt(g.ReduceSum(x * x, **how)),

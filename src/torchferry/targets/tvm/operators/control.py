@@ -128,7 +128,7 @@ def loop(e: Emitter, limit: Tensor | None, proceed: Tensor | None, *state: Tenso
         uniform(0, x.dtype, (row * (0 if rounds is None else rounds),)) for x, row in zip(scanned, rows, strict=True)
     ]
     # The count of rounds travels as the first size of an empty tensor.
-    types = [
+    types: list[Type | Value] = [
         Type(DType.bool, ()),
         Type(DType.bool, (None, 0)),
         *body.inputs[2:],

@@ -93,11 +93,12 @@ def concat(e: Emitter, *parts: Tensor, axis: int) -> Tensor:
     order = max(parts, key=lambda x: typical(x.shape[axis])).order
     for part in parts:
         e.agree([s for i, s in enumerate(shape) if i != axis], [s for i, s in enumerate(part.shape) if i != axis])
-    address, starts = layout(shape, order), [0] * len(shape)
+    address = layout(shape, order)
+    starts: list[Dim] = [0] * len(shape)
     with e.kernel((storage, shape)) as k:
         for part in parts:
             part.write(k, storage, functools.partial(lambda s, index: address(_shifted(index, s)), tuple(starts)))
-            starts[axis] += part.shape[axis]  # type: ignore[call-overload]
+            starts[axis] += part.shape[axis]
     return stored(storage, shape, order)
 
 

@@ -75,9 +75,10 @@ def _packed(e: Emitter, matrix: Tensor, value: Value, tile: Tile) -> Storage:
 
     def arrange() -> Array:
         array = evaluate(value)
-        packed = np.empty((*array.shape[:-2], panels, array.shape[-2], tile.width), array.dtype)  # type: ignore[arg-type]
+        *matrices, height, width = array.shape
+        packed = np.empty((*matrices, math.ceil(width / tile.width), height, tile.width), array.dtype)
         for panel in range(packed.shape[-3]):
-            part = array[..., tile.start(panel, columns) :][..., : tile.width]  # type: ignore[misc]
+            part = array[..., value.g.fixed(tile.start(panel, width)) :][..., : tile.width]
             packed[..., panel, :, : part.shape[-1]] = part
             packed[..., panel, :, part.shape[-1] :] = part[..., -1:]
         return packed
