@@ -140,7 +140,8 @@ def test_quantisation():
 
 def test_sorting_and_sizes_that_depend_on_data():
     def model(x):
-        return x.sort(stable=True), x.topk(2, largest=False)[0], x.nonzero(), x[x > 0].sum(), x.unique()
+        repeated = x.repeat_interleave(x[0, :1].abs().long(), 1), x.repeat_interleave(x[:, 0].abs().long(), 0)
+        return x.sort(stable=True), x.topk(2, largest=False)[0], x.nonzero(), x[x > 0].sum(), x.unique(), repeated
 
     check(model, R(3, 7).round(), R(2, 45).round(), torch.zeros(1, 2))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from torchferry.graph.builder import LEAVES
 from torchferry.graph.indices import merged
 from torchferry.graph.ir import Type
 from torchferry.graph.scans import positions
-from torchferry.graph.shapes import RANDOM
+from torchferry.graph.shapes import RANDOM, RULES
 from torchferry.graph.shapes.registry import shape_rule
 from torchferry.graph.windows import Window, on_axis
 from torchferry.optimize import Rewriter, folded_nodes
@@ -103,7 +104,7 @@ def _conv(g: Lowerer, x: Value, w: Value, b: Value | None = None, *, group: int,
 
 def _matmul(g: Lowerer, a: Value, b: Value) -> Value | None:
     if a.rank == 1:
-        return (a.unsqueeze(0) @ b).reshape(*g.node.outputs[0].shape)
+        return (a.unsqueeze(0) @ b).squeeze(-1 if b.rank == 1 else -2)
     if b.rank == 1:
         return (a @ b.unsqueeze(1)).squeeze(-1)
     if b.static or a.shape[:-2] != b.shape[:-2] or dims.le(a.shape[-2], _FEW_ROWS) != 1:
@@ -165,7 +166,7 @@ def _nonzero(g: Lowerer, x: Value) -> Value:
 
 def _tile(g: Lowerer, x: Value, *, repeats: Shape) -> Value:
     pairs = [size for pair in zip(repeats, x.shape, strict=True) for size in pair]
-    return x.unsqueeze(*range(0, 2 * x.rank, 2)).expand(*pairs).reshape(*g.node.outputs[0].shape)
+    return x.unsqueeze(*range(0, 2 * x.rank, 2)).expand(*pairs).reshape(*map(operator.mul, repeats, x.shape))
 
 
 def _split(g: Lowerer, x: Value, *, axis: int, split: Shape) -> list[Value]:
@@ -196,8 +197,9 @@ def _integer_product(g: Lowerer, *operands: Value) -> Value:
     return (a - a_zero) @ (b - b_zero)
 
 
-def _reshape(g: Lowerer, x: Value, **_: Any) -> Value:
-    return x.reshape(*g.node.outputs[0].shape)
+def _reshape(g: Lowerer, x: Value, **attrs: Any) -> Value:
+    """The node's own sizes will not do: it may be the first to state one, which is then read from its result."""
+    return x.reshape(*RULES[g.node.op](x, **attrs).shape)
 
 
 _FORMS: dict[str, Callable[..., Any]] = {
