@@ -59,3 +59,10 @@ def test_what_models_ask_is_proven():
     assert ((n - 1) // 2 + 1 - 1) // 2 + 1 == dims.ceildiv(n, 4)
     assert dims.broadcast(n, dims.minimum(n, 512)) == n
     assert dims.ge(n, 1) not in (0, 1)
+
+
+def test_deeply_nested_sizes_are_bounded_quickly():
+    size = Symbol("n").expr
+    for _ in range(40):
+        size = (size + dims.minimum(size, 3)) // 2 + 1
+    assert dims.interval(size)[0] >= 1

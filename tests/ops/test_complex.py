@@ -87,7 +87,7 @@ def test_complex_noise_has_independent_parts_and_unit_power():
 
 
 def test_an_operator_without_a_complex_form_is_refused():
-    with pytest.raises(torchferry.ExportError, match="linalg_eigvals"):
+    with pytest.raises(torchferry.ExportError, match="eigenvalues"):
         exported(torch.linalg.eigvals, (C(3, 3),))
 
 

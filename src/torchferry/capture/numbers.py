@@ -95,10 +95,10 @@ class Integer(Number):
         return self.g.example_of(self.size)
 
     def is_constant(self) -> bool:
-        return isinstance(self.size, int) or not self.g.top
+        return isinstance(self.size, int) or not self.g.top or self.g.rehearsing
 
     def maybe_as_int(self) -> int | None:
-        return self.hint if self.is_constant() else None
+        return self.hint if isinstance(self.size, int) or not self.g.top else None
 
     def guard_int(self, file: Any = "", line: int = 0) -> int:
         value = self.g.by_cases(self.size)

@@ -148,6 +148,8 @@ def only_reports(top: FrameType | None) -> bool:
     stack = list(frames(top))
     if any(frame.f_globals.get("__name__", "").partition(".")[0] in _REPORTING for frame in stack):
         return True
+    if any(frame.f_globals.get("__name__") == "torch._ops" for frame in stack[:2]):  # Why an overload does not fit.
+        return True
     frame = next(
         (frame for frame in stack if is_users(frame) and not frame.f_code.co_filename.startswith(_PYTHON)), None
     )

@@ -31,6 +31,14 @@ def _atom_interval(atom: Atom) -> Interval:
     assert isinstance(atom, Call)
     if atom.is_condition:
         return 0, 1
+    # Nested calls share their parts, so without this the time would double with each level.
+    memo, key = memo_of(atom.expr), (atom, *((s.low, s.high) for s in atom.symbols))
+    if key not in memo:
+        memo[key] = _call_interval(atom)
+    return memo[key]
+
+
+def _call_interval(atom: Call) -> Interval:
     lows, highs = zip(*map(interval, atom.args), strict=True)
     if atom.function == "floordiv":
         if isinstance(divisor := atom.args[1], int):

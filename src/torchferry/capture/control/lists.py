@@ -196,7 +196,7 @@ class _Whole:
 
 def _same_size(a: Any, b: Any) -> bool:
     if (symbolic := next(filter(is_symbolic, (a, b)), None)) is not None and symbolic.node.g.rehearsing:
-        return bool(a == b)
+        return int(a) == int(b)
     return size_of(a) == size_of(b)
 
 
