@@ -8,7 +8,7 @@ import functools
 import importlib
 import pkgutil
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 import torch
@@ -120,16 +120,23 @@ def map_leaves(change: Callable[[Path, Any], Any], node: Any, path: Path = ()) -
     return branch.rebuild([map_leaves(change, child, (*path, key)) for key, child in pairs])
 
 
-def leaves(node: Any, path: Path = ()) -> list[tuple[Path, Any]]:
-    if (branch := _branch_at(path, node)) is None:
+class WholeList(list[Any]):
+    """A list whose length depends on the input. It is one output, a sequence, and not one for each item."""
+
+
+def leaves(node: Any, path: Path = (), whole: Container[Path] = ()) -> list[tuple[Path, Any]]:
+    """The lists at the paths in `whole` come as WholeLists."""
+    node = WholeList(node) if path in whole else node
+    if isinstance(node, WholeList) or (branch := _branch_at(path, node)) is None:
         return [(path, node)]
     pairs = zip(branch.keys, branch.children, strict=True)
-    return [found for key, child in pairs for found in leaves(child, (*path, key))]
+    return [found for key, child in pairs for found in leaves(child, (*path, key), whole)]
 
 
-def results(node: Any) -> list[tuple[Path, Any]]:
-    """The leaves that become a graph's outputs: tensors and numbers."""
-    return [(path, leaf) for path, leaf in leaves(node) if isinstance(leaf, (torch.Tensor, *_NUMBERS))]
+def results(node: Any, whole: Container[Path] = ()) -> list[tuple[Path, Any]]:
+    """The leaves that become a graph's outputs: tensors, numbers and lists of dynamic length."""
+    kinds = (torch.Tensor, WholeList, *_NUMBERS)
+    return [(path, leaf) for path, leaf in leaves(node, (), whole) if isinstance(leaf, kinds)]
 
 
 def first_tensor(output: Any) -> torch.Tensor | None:

@@ -1,3 +1,4 @@
+import onnx
 import pytest
 import torch
 from harness import all_operators, check, operators
@@ -284,3 +285,15 @@ def test_a_loop_that_changes_python_state_is_refused():
     with pytest.raises(torchferry.ExportError, match=r"(?s)for row in x.*cannot become a Loop.*Python state"):
         torchferry.export(model, ROWS[0], dynamic_shapes=[{0: "n"}], verify=False)
     assert model.log == []
+
+
+@pytest.mark.parametrize("opset", [11, 20])
+def test_a_returned_list_of_dynamic_length_is_a_sequence(opset):
+    def model(x):
+        return [row * 2 for row in x], x.split(3), [x[: n + 1].sum(1) for n in range(len(x))], x + 1
+
+    result = torchferry.export(model, ROWS[0], dynamic_shapes=[{0: "n"}], opset_version=opset)
+    onnx.checker.check_model(result.model_proto, full_check=True)
+    assert [port.type.HasField("sequence_type") for port in result.graph.output] == [True, True, True, False]
+    for x in ROWS:
+        torch.testing.assert_close(result(x), model(x))

@@ -18,6 +18,7 @@ from torchferry.capture import sites
 from torchferry.capture.aliasing import Slot
 from torchferry.capture.conditions import CaptureBuilder, Condition
 from torchferry.capture.control.installing import Installer
+from torchferry.capture.control.lists import DynamicList
 from torchferry.capture.control.passes import converting
 from torchferry.capture.control.plan import Plan, Retry
 from torchferry.capture.custom import Custom, symbolic_functions
@@ -37,6 +38,7 @@ from torchferry.ops.quantization import STILL_OBSERVING
 from torchferry.ops.values import META_REMEDY, Complex, Held, dtype_of
 
 _MOST_RUNS = 64
+_SEQUENCE_DTYPES = (torch.bool, torch.float16, torch.float32, torch.float64, torch.int32, torch.int64)
 
 
 @dataclass
@@ -177,6 +179,14 @@ def _input(g: CaptureBuilder, name: str, tensor: torch.Tensor, shape: Any) -> tu
 
 def _output(recorder: Recorder, leaf: Any) -> Value:
     g = recorder.g
+    if isinstance(leaf, DynamicList):
+        if leaf.data.dtype not in _SEQUENCE_DTYPES:
+            raise Unsupported(f"A list of dynamic length is returned in {leaf.data.dtype}.", "Return torch.cat of it.")
+        data = _output(recorder, leaf.data)
+        if leaf.axis is None:
+            return g.SplitToSequence(data, axis=0, keepdims=0)
+        bounds = _output(recorder, leaf.bounds)
+        return g.SplitToSequence(data, bounds.slice(0, 1) - bounds.slice(0, 0, -1), axis=leaf.axis)
     if not isinstance(leaf, torch.Tensor):
         kinds = {DType.bool: (bool, torch.SymBool), DType.int64: (int, torch.SymInt), DType.float32: object}
         dtype = next(dtype for dtype, kind in kinds.items() if isinstance(leaf, kind))  # type: ignore[arg-type]

@@ -58,6 +58,7 @@ class Checker:
         self._why_random = "is random"
         self._probed = [axes.example]
         self._may_not_end = True
+        self._sequences: set[trees.Path] = set()  # Outputs that are lists of dynamic length.
 
     @functools.cached_property
     def _runner(self) -> Runner:
@@ -129,8 +130,7 @@ class Checker:
         with self.model.run(**hooks):
             with mode or contextlib.nullcontext():
                 returned = self.call.apply(self.model.function, [x.clone() for x in inputs])
-            tensors = (x if isinstance(x, torch.Tensor) else torch.tensor(x) for _, x in trees.results(returned))
-            found = [as_real(x).to("cpu", copy=True) for x in tensors]
+            found = [_comparable(x) for _, x in trees.results(returned, self._sequences)]
         return found if self.compared is None else [found[place] for place in self.compared]
 
     def _try_eager(self, inputs: Tensors, mode: Any = None) -> list[torch.Tensor] | None:
@@ -143,7 +143,7 @@ class Checker:
     def _mismatch(self, inputs: Tensors, want: Tensors) -> str | None:
         runner = self._runner
         try:
-            got = runner(inputs)
+            got = [_comparable(x) if isinstance(x, list) else x for x in runner(inputs)]
         except Exception as error:
             return f"the runtime raised {str(error).strip()}"
         if len(got) != len(want):
@@ -192,3 +192,11 @@ class Checker:
 
     def _located(self, cause: str, inputs: Tensors) -> Blocker:
         return Blocker(cause)
+
+
+def _comparable(result: Any) -> torch.Tensor:
+    """A result as a real tensor of our own. A list becomes its length, then each item's shape and elements."""
+    if isinstance(result, list):
+        pieces = (piece for x in map(_comparable, result) for piece in (torch.tensor(x.shape), x.flatten()))
+        return torch.cat([piece.float() for piece in (torch.tensor([len(result)]), *pieces)])
+    return as_real(result if isinstance(result, torch.Tensor) else torch.tensor(result)).to("cpu", copy=True)

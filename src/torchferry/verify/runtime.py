@@ -14,6 +14,7 @@ from torchferry.errors import ExportError
 from torchferry.graph import DType
 from torchferry.graph.foreign import ATEN_DOMAIN, Foreign
 from torchferry.ops.values import dtype_of
+from torchferry.torch_private import tree_map
 
 LARGE_FILE = 2**26  # Past this, the runtime's own rewrites would copy the weights and take seconds.
 
@@ -56,6 +57,8 @@ class Session:
             name: (x.view(torch.int16) if x.dtype is torch.bfloat16 else x).numpy() for name, x in tensors.items()
         }
         feeds = {name: self._wrap(arrays[name], int(dtype_of(x.dtype))) for name, x in tensors.items()}
+        if any(port.type.startswith("seq") for port in self._session.get_outputs()):
+            return tree_map(torch.from_numpy, self._session.run(None, feeds))
         return [_tensor(result) for result in self._session.run_with_ort_values(None, feeds)]
 
 

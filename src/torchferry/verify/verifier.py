@@ -39,6 +39,8 @@ class Verifier(Checker):
         super().__init__(model, call, axes, output_names, lambda: runner_of(None))
         self.captured, self.runner_of = captured, runner_of
         self._may_not_end = any(node.op == "Loop" and node.inputs[0] is None for node in captured.graph.walk())
+        outputs = zip(captured.output_paths, captured.graph.outputs, strict=True)
+        self._sequences = {path for path, value in outputs if value.node.op == "SplitToSequence"}
         placeholders = {
             node for node in captured.graph.walk() if node.op == "Foreign" and node.attrs["call"].placeholder
         }

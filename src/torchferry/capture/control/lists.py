@@ -9,6 +9,7 @@ import torch
 
 from torchferry.capture.numbers import SYMBOLIC, is_symbolic, size_of, tensor_from
 from torchferry.errors import Unsupported
+from torchferry.trees import WholeList
 
 
 class Steps:
@@ -33,7 +34,7 @@ class Steps:
         return self.item(index + self.count if index < 0 else index)
 
 
-class DynamicList(list[Any]):
+class DynamicList(WholeList):
     """A list of tensors, or of numbers, held in one tensor, so that Loop and If can carry it.
 
     Items of one shape are stacked along a new first axis. Items that differ along `axis` are

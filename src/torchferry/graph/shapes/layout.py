@@ -105,6 +105,12 @@ def split(x: Value, *, axis: int, split: Shape) -> list[Type] | Value:
     return [Type(x.dtype, (*x.shape[:axis], size, *x.shape[axis + 1 :])) for size in split]
 
 
+@shape_rule("SplitToSequence")
+def split_to_sequence(x: Value, lengths: Value | None = None, *, axis: int, keepdims: int = 1) -> Type:
+    """Only ever a graph's output. The type is that of the sequence's items."""
+    return Type(x.dtype, (*x.shape[:axis], *[None] * keepdims, *x.shape[axis + 1 :]))
+
+
 @shape_rule("Concat")
 def concat(*parts: Value, axis: int) -> Type | Value:
     if len(parts) == 1:

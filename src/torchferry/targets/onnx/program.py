@@ -27,6 +27,7 @@ class Port(NamedTuple):
     name: str
     dtype: DType
     shape: tuple[int | str | None, ...]
+    is_sequence: bool = False  # Then the dtype and shape are its items'.
 
 
 class Step(NamedTuple):
@@ -66,7 +67,10 @@ class Program:
         for place, port in enumerate(self.body.outputs):
             labels = interface.output_axes.get(port.name, {})
             shape = [labels.get(axis, size) for axis, size in enumerate(port.shape)]
-            named = (f"{port.name}_dim{axis}" if size is None else size for axis, size in enumerate(shape))
+            named = (
+                f"{port.name}_dim{axis}" if size is None and not port.is_sequence else size
+                for axis, size in enumerate(shape)
+            )
             self.body.outputs[place] = port._replace(shape=tuple(named))
 
     @property
@@ -104,7 +108,9 @@ class Program:
                 return size
             return str(size) if all(symbol.name for symbol in size.symbols) else None
 
-        return Port(name or self._names[value], value.dtype, tuple(map(label, value.shape)))
+        return Port(
+            name or self._names[value], value.dtype, tuple(map(label, value.shape)), value.node.op == "SplitToSequence"
+        )
 
     def _body(self, graph: Graph, output_names: Sequence[str]) -> Body:
         nodes = [node for node in graph.nodes if node.op not in LEAVES and node not in self._folded]

@@ -37,7 +37,10 @@ def _name(name: str) -> str:
 
 def _ports(ports: list[Port]) -> str:
     sizes = (", ".join("?" if size is None else repr(size).strip("'") for size in p.shape) for p in ports)
-    return ", ".join(f"{_name(p.name)}: {p.dtype}[{shape}]" for p, shape in zip(ports, sizes, strict=True))
+    return ", ".join(
+        f"{_name(p.name)}: {'list of ' * p.is_sequence}{p.dtype}[{shape}]"
+        for p, shape in zip(ports, sizes, strict=True)
+    )
 
 
 def _lines(body: Body, shown: Mapping[str, str]) -> Iterator[str]:

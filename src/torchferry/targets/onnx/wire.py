@@ -60,7 +60,8 @@ def _entries(field: int, pairs: dict[str, object]) -> bytes:
 def _value_info(port: Port) -> bytes:
     sizes = (b"" if s is None else integer(1, s) if isinstance(s, int) else text(2, s) for s in port.shape)
     tensor_type = integer(1, port.dtype) + nested(2, b"".join(nested(1, size) for size in sizes))
-    return text(1, port.name) + nested(2, nested(1, tensor_type))
+    kind = nested(1, tensor_type)
+    return text(1, port.name) + nested(2, nested(4, nested(1, kind)) if port.is_sequence else kind)
 
 
 def _attribute(name: str, kind: int, value: Any, source_lines: bool) -> bytes:
