@@ -114,8 +114,13 @@ def _placed(node: ast.AST) -> Iterator[ast.AST]:
         yield from [child] if hasattr(child, "lineno") else _placed(child)
 
 
+@functools.lru_cache(maxsize=1024)
+def _enclosing(code: CodeType, file: str, offset: int) -> list[Any]:
+    return path_to(_syntax(code, file), code, offset)
+
+
 def enclosing(frame: FrameType) -> list[Any]:
-    return path_to(_syntax(frame.f_code, frame.f_code.co_filename), frame.f_code, frame.f_lasti)
+    return _enclosing(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
 
 
 def _raises(block: list[ast.stmt]) -> bool:
@@ -182,8 +187,7 @@ def settled_by_later_operand(frame: FrameType) -> bool | None:
     path = enclosing(frame)
     if len(path) < 2 or not isinstance(chain := path[-2], ast.BoolOp) or not isinstance(path[-1], ast.Compare):
         return None
-    current = next(step for step in dis.get_instructions(frame.f_code) if step.offset >= frame.f_lasti)
-    if not current.opname.startswith(_TRUTH_TESTS):
+    if not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(_TRUTH_TESTS):
         return None
     goes_on = isinstance(chain.op, ast.And)
     for operand in chain.values[chain.values.index(path[-1]) + 1 :]:
