@@ -124,6 +124,17 @@ def test_dynamic_axes_by_name():
     assert run(proto, (R(5, 7), R(5, 2)))[0].shape == (5, 2)
 
 
+def test_one_label_for_two_sizes_and_a_shapes_collection():
+    x, y, shapes = R(2), R(3), torch.export.ShapesCollection()
+    proto = exported(lambda a, b: a.sum() + b, (x, y), dynamic_axes={"a": {0: "n"}, "b": {0: "n"}})
+    assert ports(proto.graph.input) == {"a": ["n"], "b": ["n_b_0"]}
+    shapes[y] = {0: Dim("m")}
+    assert ports(exported(lambda a, b: a.sum() + b, (x, y), dynamic_shapes=shapes).graph.input) == {
+        "a": [2],
+        "b": ["m"],
+    }
+
+
 def test_auto_axes_become_static_only_where_they_must():
     def model(x):
         return x.sum(0) * len({*range(x.shape[1])})

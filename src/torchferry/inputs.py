@@ -123,7 +123,7 @@ class Axes:
 
 
 def declare_axes(call: Call, names: Sequence[str], dynamic_shapes: Any, dynamic_axes: Mapping[str, Any]) -> Axes:
-    specs = {name: dynamic_axes[name] for name in names if name in dynamic_axes}
+    specs = _told_apart(dict(zip(names, call.tensors, strict=True)), dynamic_axes)
     if dynamic_shapes is not None:
         by_path = _match_arguments(call, names, dynamic_shapes)
         specs = {name: by_path.get(path) for name, path in zip(names, call.paths, strict=True)}
@@ -139,6 +139,19 @@ def declare_axes(call: Call, names: Sequence[str], dynamic_shapes: Any, dynamic_
             )
         axes.shapes.append(tuple(shape))
     return axes
+
+
+def _told_apart(tensors: Mapping[str, torch.Tensor], dynamic_axes: Mapping[str, Any]) -> dict[str, Any]:
+    """In `dynamic_axes` a name is only a label, so one that stands for two sizes becomes two."""
+    sizes: dict[str, int] = {}
+    specs: dict[str, Any] = {}
+    for name in filter(dynamic_axes.__contains__, tensors):
+        specs[name] = _by_axis(name, tensors[name], dynamic_axes[name])
+        for axis, label in specs[name].items():
+            size = tensors[name].shape[axis]
+            if isinstance(label, str) and sizes.setdefault(label, size) != size:
+                specs[name][axis] = f"{label}_{name}_{axis}"
+    return specs
 
 
 def _recorded_specs(call: Call, names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,6 +190,8 @@ def _label(spec: Any) -> str:
 
 def _match_arguments(call: Call, names: Sequence[str], spec: Any) -> dict[trees.Path, Any]:
     """Pair each tensor with its part of `dynamic_shapes`, which mirrors the arguments."""
+    if isinstance(spec, torch.export.ShapesCollection):
+        return {path: spec[x] for path, x in trees.leaves(call.arguments) if isinstance(x, torch.Tensor)}
     if isinstance(spec, Mapping):
         spec = dict(spec)
         for name, parameter in call.signature.parameters.items():
