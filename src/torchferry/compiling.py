@@ -121,6 +121,7 @@ def to_tvm(
     verify: bool = True,
     verify_inputs: Sequence[Any] | None = None,
     weights: Source | None = None,
+    custom_translation_table: Mapping[Any, Callable[..., Any] | None] | None = None,
 ) -> Compiled:
     """Compile a module or a function with Apache TVM, once for every size that it declares.
 

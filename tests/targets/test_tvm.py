@@ -228,6 +228,14 @@ def test_what_cannot_be_compiled_names_the_line():
         torchferry.to_tvm(torch.relu, R(2), target="c")
 
 
+def test_custom_translations():
+    table = {torch.ops.aten.sigmoid: lambda g, x: g.Tanh(x * 0.5) * 0.5 + 0.5}
+    check(torch.sigmoid, R(3), custom_translation_table=table)
+    table = {torch.ops.aten.sigmoid: lambda g, x: g.op("my.domain::Sigmoid", x)}
+    with pytest.raises(ExportError, match="no form for TVM"):
+        torchferry.to_tvm(torch.sigmoid, R(3), custom_translation_table=table)
+
+
 def test_the_module_goes_through_tvms_own_pipeline():
     model, x = nn.Sequential(nn.Conv1d(3, 20, 3, padding=1), nn.Softmax(1)), R(3, 3, 9)
     main = tvm.relax.VirtualMachine(tvm.compile(check(model, R(2, 3, 5), x).module, "llvm"), tvm.cpu())["main"]

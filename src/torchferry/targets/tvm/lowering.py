@@ -75,7 +75,8 @@ class _Lowerer(Lowerer):
         if op in PRIMITIVES and not (op == "Pad" and _needs_gathers(**node.attrs)):
             return None
         if (found := self._expanded(node)) is None:
-            raise Unsupported(f"{op} has no form for TVM.", "Write this line with other operators.")
+            name = node.attrs["call"] if op == "Foreign" else op
+            raise Unsupported(f"{name} has no form for TVM.", "Write this line with other operators.")
         return found
 
 
