@@ -258,7 +258,8 @@ def test_experts_that_are_found_by_name():
     def model(x):
         out = x.new_zeros(len(x), 2)
         for (e,) in (x.sum(0) > 0).nonzero():
-            out += named[f"expert_{e}"](x)
+            y = named[f"expert_{e}"](x)
+            out.add_(y)
         return out
 
     check(model, R(3, 12), R(1, 12), R(4, 12).abs(), -R(2, 12).abs())
@@ -297,3 +298,16 @@ def test_a_returned_list_of_dynamic_length_is_a_sequence(opset):
     assert [port.type.HasField("sequence_type") for port in result.graph.output] == [True, True, True, False]
     for x in ROWS:
         torch.testing.assert_close(result(x), model(x))
+
+
+def test_a_long_chain_of_choices_between_numbers():
+    def model(x, ends):
+        out, start = torch.zeros_like(x), 0
+        for n, end in enumerate(ends.tolist()):
+            if start == end:
+                continue
+            out[start:end] = x[start:end] * n
+            start = end
+        return out
+
+    check(model, *((R(12, 2), torch.randint(13, (12,)).sort()[0]) for _ in range(3)))

@@ -18,6 +18,7 @@ REGISTERED_BY = {
     "quantized_decomposed": "torch.ao.quantization.fx._decomposed",
     "torch_nn": "torch.nn.modules.linear_cross_entropy",
     "torchao": "torchao.quantization.quant_primitives",
+    "transformers": "transformers.integrations.moe",
     "torchvision": "torchvision",
 }
 NAMES = [name if "::" in name else f"aten::{name}" for name in (*TRANSLATIONS, *COMPLEX_TRANSLATIONS)]

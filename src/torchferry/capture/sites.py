@@ -8,6 +8,7 @@ import functools
 import itertools
 import linecache
 import os
+import re
 import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
@@ -26,6 +27,7 @@ _PLUMBING = (
 _LIBRARIES = (TORCH, *_PLUMBING)
 _CONVERTED = os.path.join(_OURS, "capture", "control", "higher_order.py")  # Ours, but treated as a model's code.
 _REPORTING = ("logging", "warnings", "traceback", "pdb", "bdb", "_pytest")
+_REPORTS = re.compile("print|warn|assert|check|^_?(log|debug|info|error|critical|exception|write)(_|$)")
 _PYTHON = tuple(os.path.join(os.path.dirname(os.__file__), name) for name in ("pprint", "reprlib", "dataclasses"))
 _TRUTH_TESTS = ("JUMP_IF", "POP_JUMP", "TO_BOOL")
 Position = tuple[int, int, int, int]
@@ -161,20 +163,29 @@ def only_reports(top: FrameType | None) -> bool:
     if frame is None or any(isinstance(node, ast.Raise | ast.Assert) for inner in stack for node in enclosing(inner)):
         return True
     path = enclosing(frame)
-    statement = next((node for node in reversed(path) if isinstance(node, ast.stmt)), None)
+    depth = max((n for n, node in enumerate(path) if isinstance(node, ast.stmt)), default=None)
+    if depth is None:
+        return False
+    statement, inside = path[depth], path[depth + 1 :]
     if isinstance(statement, ast.Assign) and isinstance(name := statement.targets[0], ast.Name):
         statements = (node for node in ast.walk(path[0]) if isinstance(node, ast.stmt) and not hasattr(node, "body"))
-        return all(_is_report(node) for node in statements if node is not statement and _mentions(node, name.id))
-    return _is_report(statement)
+        readers = [node for node in statements if node is not statement and _mentions(node, name.id)]
+        return all(map(_builds_text, inside[:-1])) and all(map(_is_report, readers))
+    return _is_report(statement) and all(map(_builds_text, inside[1:-1]))
 
 
-def _is_report(statement: ast.stmt | None) -> bool:
-    """A `raise`, an `assert`, or a call that is given text and whose result is dropped."""
-    if isinstance(statement, ast.Expr) and isinstance(call := statement.value, ast.Call):
-        return not any(
-            isinstance(node, ast.Subscript) and any(isinstance(x, ast.JoinedStr) for x in ast.walk(node))
-            for node in ast.walk(call)
-        )
+def _called_name(node: ast.AST) -> str:
+    return getattr(node.func, "attr", getattr(node.func, "id", "")) if isinstance(node, ast.Call) else ""
+
+
+def _builds_text(node: ast.AST) -> bool:
+    pieces = ast.JoinedStr | ast.FormattedValue | ast.BinOp | ast.keyword | ast.Tuple | ast.Name | ast.Attribute
+    return isinstance(node, pieces) or _called_name(node) in ("str", "repr", "format", "join")
+
+
+def _is_report(statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.Expr):
+        return bool(_REPORTS.search(_called_name(statement.value)))
     return isinstance(statement, ast.Raise | ast.Assert)
 
 

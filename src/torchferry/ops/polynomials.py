@@ -13,8 +13,13 @@ from torchferry.ops.registry import Promoted, translates
 _MOST_UNROLLED = 32
 
 
+def _fused(a: Value, b: Value, c: Value) -> Value:
+    """a * b - c, rounded once as in PyTorch's kernels. Near a root, the recurrence magnifies the difference."""
+    return (a.to(DType.float64) * b.to(DType.float64) - c.to(DType.float64)).to(a.dtype)
+
+
 def _chebyshev(x: Value, k: Any, current: Value, previous: Value) -> Value:
-    return (x + x) * current - previous
+    return _fused(x + x, current, previous)
 
 
 # The polynomial of degree 1, and that of degree k + 1 from those of degrees k and k - 1.
@@ -23,10 +28,10 @@ _FAMILIES: dict[str, tuple[Callable[[Value], Value], Callable[[Value, Any, Value
     "chebyshev_polynomial_u": (lambda x: x + x, _chebyshev),
     "chebyshev_polynomial_v": (lambda x: x + x - 1, _chebyshev),
     "chebyshev_polynomial_w": (lambda x: x + x + 1, _chebyshev),
-    "hermite_polynomial_h": (lambda x: x + x, lambda x, k, q, p: (x + x) * q - p * (2 * k)),
-    "hermite_polynomial_he": (lambda x: x, lambda x, k, q, p: x * q - p * k),
-    "laguerre_polynomial_l": (lambda x: 1 - x, lambda x, k, q, p: ((1 - x + 2 * k) * q - p * k) / (k + 1)),
-    "legendre_polynomial_p": (lambda x: x, lambda x, k, q, p: (x * (2 * k + 1) * q - p * k) / (k + 1)),
+    "hermite_polynomial_h": (lambda x: x + x, lambda x, k, q, p: _fused(x + x, q, p * (2 * k))),
+    "hermite_polynomial_he": (lambda x: x, lambda x, k, q, p: _fused(x, q, p * k)),
+    "laguerre_polynomial_l": (lambda x: 1 - x, lambda x, k, q, p: _fused(1 - x + 2 * k, q, p * k) / (k + 1)),
+    "legendre_polynomial_p": (lambda x: x, lambda x, k, q, p: _fused(x * (2 * k + 1), q, p * k) / (k + 1)),
 }
 
 

@@ -21,6 +21,7 @@ from torchferry.graph.dims import Expr
 from torchferry.graph.polynomial import Call
 
 _MOST_PATHS = 600
+_MOST_TERMS = 4  # A chain of choices doubles a polynomial each time. Past this, an If gives a new symbol.
 _MOST_UNKNOWNS = 10
 _DEEPEST = 24  # Protobuf reads messages nested 100 deep, and each subgraph takes three levels.
 
@@ -123,6 +124,8 @@ class Region:
         if any(self.g.visible(size) is None or _divides(size) for size in sizes):
             return False
         size = _chosen(sizes[0], sizes[-1], taken, other)
+        if isinstance(size, Expr) and len(size.terms) > _MOST_TERMS:
+            return False
         leaf.joined = (
             leaf.kind(size)
             if isinstance(size, int)
