@@ -134,6 +134,15 @@ def looks_up(x):
     return x * {1: 2.0, 7: 3.0}.get(x.shape[0], 5.0) + (x.shape[0] in {2, 12})
 
 
+class Outputs(dict):
+    def __getitem__(self, key):
+        return tuple(self.values())[key]
+
+
+def slices_a_dict(x):
+    return Outputs(a=x, b=x * 2 if len(x) > 3 else x)[1:]
+
+
 def returns_from_a_fixed_loop(x):
     for scale in (2.0, 3.0, 4.0):
         x = x * scale
@@ -170,7 +179,7 @@ def with_and_try(x):
             differs_in_rank,
             helper_of_caller,
         ),
-        *(writes_in_place, writes_to_an_alias, appends, looks_up, returns_from_a_fixed_loop, with_and_try),
+        *(slices_a_dict, writes_in_place, writes_to_an_alias, appends, looks_up, returns_from_a_fixed_loop, with_and_try),
     ],
 )
 def test_branch_on_a_size(function, first):

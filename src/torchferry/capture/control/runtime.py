@@ -222,8 +222,8 @@ class Control:
         return items * count
 
     def item(self, container: Any, key: Any) -> Any:
-        if isinstance(container, dict) and (found := functions.stored_key(container, key)) in container:
-            return container[found]
+        if isinstance(container, dict) and (found := functions.stored_key(container, key)) is not key:
+            return container[found if found in container else key]
         listed = isinstance(container, _INDEXED) and not isinstance(container, DynamicList)
         if listed and self._converting and isinstance(index := functions.number(key), torch.SymInt):
             return container[self.g.pick(size_of(index), -len(container), len(container) - 1)]
