@@ -179,7 +179,15 @@ def with_and_try(x):
             differs_in_rank,
             helper_of_caller,
         ),
-        *(slices_a_dict, writes_in_place, writes_to_an_alias, appends, looks_up, returns_from_a_fixed_loop, with_and_try),
+        *(
+            slices_a_dict,
+            writes_in_place,
+            writes_to_an_alias,
+            appends,
+            looks_up,
+            returns_from_a_fixed_loop,
+            with_and_try,
+        ),
     ],
 )
 def test_branch_on_a_size(function, first):
