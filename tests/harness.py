@@ -47,6 +47,8 @@ def run(proto, args):
     wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
     ports = zip(proto.graph.input, arrays, strict=False)
     feeds = {port.name: wrap(array, port.type.tensor_type.elem_type) for port, array in ports}
+    if any(port.type.HasField("sequence_type") for port in proto.graph.output):
+        return [torch.from_numpy(y) for y in pytree.tree_leaves(session.run(None, feeds))]
     results = session.run_with_ort_values(None, feeds)
     bfloat16 = onnx.TensorProto.BFLOAT16
     return [
