@@ -62,6 +62,8 @@ CASES = {
     "shared expand": (lambda x: ((y := x[:, :1].expand(-1, 4, -1)), y.sin()), "Slice Expand Sin"),
     "expand twice": (lambda x: x[:, :1, :1].expand(-1, 4, 1)[:, None].expand(-1, 2, 4, 3), "Slice Unsqueeze Expand"),
     "expand that adds an axis": (lambda x: x.expand(1, -1, -1, -1), "Unsqueeze"),
+    "leading axes into broadcast": (lambda x: x + x[0, 0][None, None], "Gather Gather Add"),
+    "other axes stay": (lambda x: x + x[0, :, 0].sin()[:, None], "Gather Gather Sin Unsqueeze Add"),
     "transposes cancel": (lambda x: x.transpose(1, 2).transpose(1, 2).sin(), "Sin"),
     "transposes merge": (lambda x: x.transpose(1, 2).transpose(0, 1), "Transpose"),
     "transposes around elementwise": (lambda x: (F.silu(x.mT) * W[:, None]).mT, "Sigmoid Mul Mul"),
@@ -140,6 +142,22 @@ def test_expand_goes_into_a_product_or_a_lookup_unless_it_may_be_empty(least):
     cases = [torch.randn(batch, 4, 16) for batch in (2, least)]
     proto = check(function, *cases, dynamic_shapes=({0: torch.export.Dim("batch", min=least)},))
     assert operators(proto).count("Expand") == (0 if least else 2)
+
+
+@pytest.mark.parametrize("opset", [11, 20])
+@pytest.mark.parametrize(
+    ("function", "branches"),
+    [
+        (lambda x, n: F.pad(x, (0, 5 - n), value=2.0) if n < 5 else x, False),
+        (lambda x, n: x if n % 3 == 0 else F.pad(x, (1, 3 - n % 3)), False),
+        (lambda x, n: F.pad(x, (0, 5 - n)) if x.sum() > 0 else x, False),
+        (lambda x, n: F.pad(x, (0, 5 - n)) if n < 5 else x.sin(), True),
+        (lambda x, n: F.pad(x, (0, 1), "reflect") if n > 1 else x, True),
+    ],
+)
+def test_padding_needs_no_branch(function, branches, opset):
+    proto = check(lambda x: function(x, x.shape[1]) * 2, *(torch.randn(2, n) for n in (4, 0, 3, 5, 8)), opset=opset)
+    assert ("If" in operators(proto)) == branches
 
 
 def test_half_precision_norm_keeps_its_overflow():

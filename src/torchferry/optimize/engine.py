@@ -7,17 +7,17 @@ pass takes linear time and leaves little. Nodes that nothing uses are never copi
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 from torchferry.errors import Unsupported
 from torchferry.graph import Builder, Graph, Node, Value, dims
 from torchferry.graph.ir import Array, Scope, Type
 from torchferry.graph.kernels import evaluate
 from torchferry.optimize import control_flow
-from torchferry.optimize.patterns import RULES, Rule
+from torchferry.optimize.patterns import Rule
 
-_MOST_PASSES = 8
+Replacements: TypeAlias = Mapping[Node, Callable[["Rewriter"], Value]]
 _LONGEST_WALK = 32  # Nodes. A search up from one value stops here, which keeps a pass linear.
 
 
@@ -34,13 +34,19 @@ def count_users(graph: Graph) -> Counter[Value]:
 class Rewriter(Builder):
     loops_need_state = False
 
-    def __init__(self, rules: Mapping[str, Sequence[Rule]], *, fold_weights: bool = True) -> None:
+    def __init__(
+        self,
+        rules: Mapping[str, Sequence[Rule]],
+        *,
+        fold_weights: bool = True,
+        replacements: Replacements | None = None,
+    ) -> None:
         super().__init__()
-        self.rules, self.fold_weights = rules, fold_weights
+        self.rules, self.fold_weights, self._replacements = rules, fold_weights, replacements or {}
         self.rewrites = 0
         self.copies: dict[Value, Value] = {}
         self.ranges: dict[Value, tuple[float, float]] = {}  # Kept by `facts.value_range`.
-        self.found_shared: set[Value] = set()
+        self._found_shared: set[Value] = set()
         self.users_before: Counter[Value] = Counter()
         self._users: Counter[Value] = Counter()
         self._sizes: dict[dims.Symbol, dims.Dim] = {}
@@ -48,10 +54,15 @@ class Rewriter(Builder):
     def has_one_user(self, value: Value) -> bool:
         """Whether replacing its user frees the value. Fit for judging profit, not correctness."""
         if self._users[value] > 1:
-            self.found_shared.add(value)
+            self._found_shared.add(value)
             return False
         # Work from outside a loop must not be drawn into it.
         return value.static or value.node.scope is self.scope
+
+    def recount(self, graph: Graph) -> bool:
+        """Count users in the finished graph. Returns whether a value whose users held a rule back has lost them."""
+        self._users = count_users(graph)
+        return any(self._users[value] == 1 for value in self._found_shared)
 
     def foldable(self, *values: Value | None) -> bool:
         """Whether arithmetic on these values will be done when the file is written."""
@@ -88,9 +99,12 @@ class Rewriter(Builder):
         """Copy a graph's nodes into the current scope, and return its outputs."""
         self._map(graph.inputs, inputs)
         origin = self.origin
-        for node in graph.nodes:
+        # A replacement may need weights that came later.
+        for node in sorted(graph.nodes, key=lambda n: not n.outputs[0].static) if self._replacements else graph.nodes:
             self.origin = node.origin
-            if node.op in control_flow.COPIERS:
+            if node in self._replacements:
+                self._map(node.outputs, [self._replacements[node](self)])
+            elif node.op in control_flow.COPIERS:
                 copies = control_flow.COPIERS[node.op](self, node)
                 self._map(list(copies), list(copies.values()))
             else:
@@ -176,17 +190,3 @@ class Rewriter(Builder):
             if new.shape != old.shape and new.node.serial > node.serial:
                 self.shaped(new, [b if isinstance(b, int) else a for a, b in pairs])
         return values[: len(node.outputs)]
-
-
-def optimize(graph: Graph, *, fold_weights: bool = True) -> Graph:
-    """Apply the rules. Another pass follows only if this one removed users that held a rule back."""
-    for _ in range(_MOST_PASSES):
-        rewriter = Rewriter(RULES, fold_weights=fold_weights)
-        graph = rewriter.rebuild(graph)
-        if not rewriter.rewrites:
-            break
-        users = count_users(graph)
-        freed = any(users[value] == 1 for value in rewriter.found_shared)
-        if not freed and not any(node.op in control_flow.COPIERS for node in graph.nodes):
-            break
-    return graph

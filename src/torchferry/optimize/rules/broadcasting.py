@@ -12,8 +12,8 @@ BROADCASTING = tuple(name for name in (*ARITHMETIC, *COMPARISONS, "Where") if na
 ELEMENTWISE = (*UNARY, *BROADCASTING, "Cast", "IsNaN", "IsInf")
 
 
-def _fed_by_expand(names: tuple[str, ...]) -> list[Pattern]:
-    places = [(op.Expand(),), ("a", op.Expand()), ("a", "b", op.Expand())]
+def _fed_by(feeder: Pattern, names: tuple[str, ...]) -> list[Pattern]:
+    places = [(feeder,), ("a", feeder), ("a", "b", feeder)]
     return [Pattern(name, *inputs, node="node") for name in names for inputs in places[: 2 + (name == "Where")]]
 
 
@@ -28,18 +28,26 @@ def expand_as_unsqueeze(g: Rewriter, x: Value, shape: Shape) -> Value | None:
     return x.unsqueeze(*range(added)) if shape == (1,) * added + x.shape else None
 
 
-@rule(*_fed_by_expand(BROADCASTING), lowering=True)
+def _only_broadcasts(y: Value) -> bool:
+    """Whether it is an Expand, or adds nothing but leading axes."""
+    node = y.node
+    if node.op == "Unsqueeze":
+        return not y.static and node.attrs["axes"] == tuple(range(len(node.attrs["axes"])))
+    return node.op == "Expand"
+
+
+@rule(*_fed_by(op.Expand(), BROADCASTING), *_fed_by(op.Unsqueeze(), BROADCASTING), lowering=True)
 def expand_into_broadcast(g: Rewriter, node: Node, **_: Value) -> Value | None:
     inputs = inputs_of(node.outputs[0])
     for place, value in enumerate(inputs):
-        if value.node.op == "Expand":
+        if _only_broadcasts(value):
             narrow = [*inputs[:place], inputs_of(value)[0], *inputs[place + 1 :]]
             if dims.broadcast_shapes(*(x.shape for x in narrow)) == node.outputs[0].shape:
                 return g.emit(node.op, *narrow, **node.attrs)
     return None
 
 
-@rule(*_fed_by_expand(ELEMENTWISE))
+@rule(*_fed_by(op.Expand(), ELEMENTWISE))
 def compute_before_expand(g: Rewriter, node: Node, **_: Value) -> Value | None:
     (y,), inputs = node.outputs, inputs_of(node.outputs[0])
     if node.op in ("Div", "Mod") and y.dtype.is_integer and not never_empty(*y.shape):

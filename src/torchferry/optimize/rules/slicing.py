@@ -138,3 +138,19 @@ def rejoin_slices(g: Rewriter, node: Node, x: Value, axis: int) -> Value | None:
     if places and long_blocks and all(map(g.has_one_user, parts)):
         return g.Gather(x, g.tensor(places), axis=axis)
     return None
+
+
+@rule(op.If(op.Holds(value="condition"), node="node"))
+def pad_without_asking(g: Rewriter, node: Node, condition: Dim) -> Value | None:
+    """`if n > 0: x = pad(x, n)` is a Pad by max(n, 0), since padding by nothing does nothing."""
+    if len(node.outputs) != 1:
+        return None
+    (a,), (b,) = node.attrs["then_branch"].outputs, node.attrs["else_branch"].outputs
+    for padded, x, taken in ((a, b, condition), (b, a, 1 - condition)):
+        pad = padded.node
+        if pad.op == "Pad" and pad.inputs == (x,) and pad.attrs.get("mode", "constant") == "constant":
+            pads = [
+                dims.maximum(n, 0) if taken in (dims.gt(n, 0), dims.ge(n, 0)) else taken * n for n in pad.attrs["pads"]
+            ]
+            return g.Pad(x, **pad.attrs | {"pads": pads})
+    return None

@@ -88,6 +88,8 @@ def _bias(
     kept = mask if is_bool and not future else ~(bias < np.finfo(dtype.numpy).min)
     alive = g.ReduceSum(kept.to(dtype), axes=[kept.rank - 1], keepdims=1) > 0
     # Such a row gets plain weights, since its softmax would be NaN, which no factor removes.
+    if kept is mask:
+        return g.Where(mask, 0, g.Where(alive, g.tensor(-math.inf, dtype), 0)), alive.to(dtype)
     return g.Where(alive, bias, 0), alive.to(dtype)
 
 
