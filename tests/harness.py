@@ -1,6 +1,7 @@
 """What the tests share: export a function, run the file in ONNX Runtime, and compare it with eager PyTorch."""
 
 import copy
+import functools
 import io
 
 import onnx
@@ -38,10 +39,15 @@ def _real(tensor):
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def run(proto, args):
+@functools.lru_cache(maxsize=1)
+def _session(data):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    session = onnxruntime.InferenceSession(proto.SerializeToString(), options)
+    return onnxruntime.InferenceSession(data, options)
+
+
+def run(proto, args):
+    session = _session(proto.SerializeToString())
     tensors = [_real(x).contiguous() for x in pytree.tree_leaves(args) if torch.is_tensor(x)]
     arrays = [(x.view(torch.int16) if x.dtype is torch.bfloat16 else x).numpy() for x in tensors]
     wrap = onnxruntime.OrtValue.ortvalue_from_numpy_with_onnx_type
