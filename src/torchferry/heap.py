@@ -1,6 +1,6 @@
-"""Keep the garbage collector off the objects that existed before an export.
+"""Put off full garbage collections during an export.
 
-One full collection walks every object of torch and its libraries, and outlasts a small export.
+One walks every object of torch and its libraries, and outlasts a small export. A large graph would set off many.
 """
 
 from __future__ import annotations
@@ -11,19 +11,10 @@ from collections.abc import Iterator
 
 
 @contextlib.contextmanager
-def old_objects_frozen() -> Iterator[None]:
-    with contextlib.ExitStack() as restore:
-        if not gc.get_freeze_count():  # Otherwise the program has frozen them itself.
-            gc.freeze()
-            restore.callback(gc.unfreeze)
-        yield
-
-
-@contextlib.contextmanager
-def whole_heap() -> Iterator[None]:
-    """Inside `old_objects_frozen`, let `gc.get_objects` see everything."""
-    gc.unfreeze()
+def young_collections_only() -> Iterator[None]:
+    thresholds = gc.get_threshold()
     try:
+        gc.set_threshold(*thresholds[:2], 2**30)
         yield
     finally:
-        gc.freeze()
+        gc.set_threshold(*thresholds)

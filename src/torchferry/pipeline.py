@@ -16,7 +16,7 @@ from torchferry.capture.conditions import Condition
 from torchferry.errors import Blocker, ExportError
 from torchferry.graph import DType, Graph, dims
 from torchferry.graph.dims import Symbol
-from torchferry.heap import old_objects_frozen
+from torchferry.heap import young_collections_only
 from torchferry.inputs import Call, axis_index, declare_axes, port_names
 from torchferry.model import Model
 from torchferry.optimize import optimize
@@ -36,7 +36,7 @@ def exclusively() -> Iterator[None]:
     with _turn, contextlib.ExitStack() as restore:
         _this_thread.exporting = True
         restore.callback(setattr, _this_thread, "exporting", False)
-        restore.enter_context(old_objects_frozen())
+        restore.enter_context(young_collections_only())
         yield
 
 

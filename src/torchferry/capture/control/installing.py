@@ -14,7 +14,6 @@ from typing import Any
 from torchferry.capture.control.plan import FUNCTIONS, Plan, Site, file_syntax
 from torchferry.capture.control.rewriting import CONTROL, ITEM, Rewriter
 from torchferry.capture.sites import contains, position_of
-from torchferry.heap import whole_heap
 
 
 class Installer:
@@ -47,9 +46,8 @@ class Installer:
                 self._functions.update(dict.fromkeys(named))
                 hidden |= set() if named else {site.file}
         if hidden:
-            with whole_heap():
-                found = (x for x in gc.get_objects() if type(x) is FunctionType and x.__code__.co_filename in hidden)
-                self._functions.update(dict.fromkeys(found))
+            found = (x for x in gc.get_objects() if type(x) is FunctionType and x.__code__.co_filename in hidden)
+            self._functions.update(dict.fromkeys(found))
             self._searched |= hidden
 
     def _converted(self, code: CodeType) -> CodeType:
