@@ -15,7 +15,7 @@ from torchferry import torch_private
 from torchferry.capture import sites
 from torchferry.capture.conditions import CaptureBuilder, Place
 from torchferry.graph import Dim, DType, Value, dims
-from torchferry.graph.indices import index_range
+from torchferry.graph.ranges import size_range
 
 
 class Number:
@@ -325,7 +325,7 @@ class Real(Number):
 
 
 def read_size(g: CaptureBuilder, value: Value, example: int, low: float = -math.inf) -> Dim:
-    lowest, highest = index_range(value)
+    lowest, highest = size_range(value)
     size = g.as_size(value, max(low, lowest), highest)
     if isinstance(size, dims.Expr) and isinstance(size.atom, dims.Symbol):
         g.example.sizes.setdefault(size.atom, int(example) or g.example.lowest)

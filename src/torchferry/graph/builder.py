@@ -17,7 +17,7 @@ from torchferry.graph import dims
 from torchferry.graph.dims import Dim, Expr, Symbol
 from torchferry.graph.dtypes import DType
 from torchferry.graph.ir import Array, Graph, Node, Scope, Type, Value, Weight, serials
-from torchferry.graph.kernels import KERNELS, run_kernel
+from torchferry.graph.kernels import KERNELS, evaluate, run_kernel
 from torchferry.graph.shapes import RANDOM, RULES
 
 SMALL = 4096  # Constants up to this many elements are held by value, and folded at once.
@@ -43,6 +43,8 @@ class Builder:
         self.root = self.scope = Scope()
         self.origin = Origin()
         self.sources: dict[Symbol, Source] = {}
+        self.ranges: dict[Value, tuple[float, float]] = {}  # Kept by `ranges.value_range`.
+        self.fold_weights = True
         self._shared: dict[Any, Any] = {}
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
@@ -219,6 +221,19 @@ class Builder:
             value.shape = tuple(shape)
             self._learn_sizes(value, shape)
         return value
+
+    def foldable(self, *values: Value | None) -> bool:
+        """Whether arithmetic on these values will be done when the file is written."""
+        return all(x is None or x.known is not None or (x.static and self.fold_weights) for x in values)
+
+    def contents(self, value: Value, most: int = 2**16) -> Array | None:
+        """What a constant or a weight of up to `most` elements holds."""
+        if value.known is not None or not self.foldable(value) or self.fixed(value.numel) > most:
+            return value.known
+        try:
+            return evaluate(value)
+        except IndexError:  # Only an error if the branch that holds it is taken.
+            return None
 
     def missing(self, problem: Unsupported, inputs: Sequence[Value], types: Sequence[Any]) -> tuple[Value, ...]:
         """Stand-ins for results that have no translation. They block the export only if used."""

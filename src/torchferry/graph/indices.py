@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Sequence
 
@@ -13,42 +12,10 @@ from torchferry.graph import dims
 from torchferry.graph.dims import Dim, Shape
 from torchferry.graph.dtypes import DType
 from torchferry.graph.ir import Value
-from torchferry.graph.kernels import evaluate
-
-_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity")
-_COUNTING = ("Iota", "NonZero", "ArgMax", "ArgMin", "Shape")
-_SELECTING = (*_RESHAPES, "Transpose", "Expand", "Tile", "Slice", "Split", "Gather", "GatherElements", "Compress")
-_COMBINING = ("Add", "Mul", "Div", "Mod", "Min", "Max", "Concat", "Where", "CumSum", "ReduceSum", "TopK")
+from torchferry.graph.ranges import RESHAPES, is_nonnegative
 
 
-def is_nonnegative(index: Value) -> bool:
-    """Whether the way that an integer tensor is made shows that no element is negative."""
-    pending, seen = [index], set()
-    while pending:
-        value = pending.pop()
-        node = value.node
-        if value in seen or value.dtype is DType.bool or node.op in _COUNTING:
-            continue
-        seen.add(value)
-        if value.static:
-            if (evaluate(value) < 0).any():
-                return False
-        elif node.op == "Sizes":
-            sizes = node.attrs["value"]
-            if not all(map(dims.nonnegative, sizes if isinstance(sizes, tuple) else [sizes])):
-                return False
-        elif node.op == "TopK" and value is not node.outputs[0]:
-            continue
-        elif node.op in _SELECTING or (node.op == "Cast" and value.dtype is DType.int64):
-            pending.append(node.needs()[0])
-        elif node.op in _COMBINING and value.dtype is DType.int64:
-            pending += filter(None, node.inputs)
-        else:
-            return False
-    return True
-
-
-def progression(index: Value) -> tuple[Dim, Dim] | None:
+def progression(index: Value, depth: int = 32) -> tuple[Dim, Dim] | None:
     """The first element and the step, if the elements in order are visibly evenly spaced."""
     node = index.node
     if index.known is not None:
@@ -57,12 +24,12 @@ def progression(index: Value) -> tuple[Dim, Dim] | None:
         return (int(flat[0]), steps.pop()) if flat.size and len(steps) == 1 else None
     if node.op == "Iota":
         return 0, 1
-    if node.op in _RESHAPES:
-        return progression(node.needs()[0])
-    if node.op in ("Add", "Mul"):
+    if depth and node.op in RESHAPES:
+        return progression(node.needs()[0], depth - 1)
+    if depth and node.op in ("Add", "Mul"):
         for run, other in (node.needs(), node.needs()[::-1]):
             number = other.node.attrs["value"] if other.node.op == "Sizes" and not other.rank else other.scalar
-            if number is not None and (found := progression(run)):
+            if number is not None and (found := progression(run, depth - 1)):
                 first, step = found
                 return (first + number, step) if node.op == "Add" else (first * number, step * number)
     return None
@@ -73,18 +40,6 @@ def wrapped(index: Value, size: Dim) -> Value:
     if index.known is not None and (index.known < 0).all():
         return index + size
     return index.g.Where(index < 0, index + size, index)
-
-
-def index_range(value: Value) -> tuple[float, float]:
-    """Bounds on integers that are positions along an axis, such as the experts that a router chose."""
-    while value.node.op in _SELECTING or (value.node.op == "Unique" and value is value.node.outputs[0]):
-        value = value.node.needs()[0]
-    node = value.node
-    if node.op in ("NonZero", "ArgMax", "ArgMin") or (node.op == "TopK" and value is not node.outputs[0]):
-        shape = node.needs()[0].shape
-        sizes = shape if node.op == "NonZero" else [shape[node.attrs["axis"]]]
-        return 0, max((dims.interval(size)[1] for size in sizes), default=1) - 1
-    return -math.inf, math.inf
 
 
 def signed(index: Value, size: Dim) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 
 import numpy as np
@@ -39,7 +40,9 @@ def _part(value: Value, axis: int, start: int, end: int, whole: Callable[[Value]
         arrays = [part(operands[0], node.attrs["perm"][axis])]
     elif depth and node.op == "Concat":
         sizes = [x.g.fixed(x.shape[axis]) if node.attrs["axis"] % value.rank == axis else 0 for x in operands]
-        arrays = [part(x, axis, sum(sizes[:place])) for place, x in enumerate(operands)]
+        arrays = [
+            part(x, axis, skipped) for x, skipped in zip(operands, itertools.accumulate([0, *sizes]), strict=False)
+        ]
     elif depth and node.op in _ELEMENTWISE:
         own_axes = [axis - value.rank + x.rank for x in operands]
         arrays = [

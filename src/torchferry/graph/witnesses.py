@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator
 
 from torchferry.graph.dims import Dim, Expr, Symbol, value_at
+from torchferry.graph.nesting import nested_atoms
 from torchferry.graph.polynomial import Call
 
 _FARTHEST = 2**24
@@ -44,17 +45,15 @@ def witnesses(condition: Expr, example: Sizes, allowed: Callable[[Sizes], bool])
         yield from (example | change for change in itertools.islice(filter(fits, changes), 3))
 
 
-def _turning_points(size: Dim, symbol: Symbol, example: Sizes) -> Iterator[int]:
+def _turning_points(size: Expr, symbol: Symbol, example: Sizes) -> Iterator[int]:
     """The values of a symbol around which a comparison inside `size` changes its answer, found by halving."""
-    for atom in size.atoms() if isinstance(size, Expr) else ():
-        for argument in atom.args if isinstance(atom, Call) and symbol in atom.symbols else ():
-            yield from _turning_points(argument, symbol, example)
-            for bound in (0, 1) if atom.is_condition else ():
+    low = int(max(symbol.low, -_FARTHEST))
+    comparisons = [atom for atom in nested_atoms(size) if isinstance(atom, Call) and atom.is_condition]
+    for gap, bound in itertools.product([atom.args[0] for atom in comparisons if symbol in atom.symbols], (0, 1)):
 
-                def above(value: int, argument: Dim = argument, bound: int = bound) -> bool:
-                    return (value_at(argument, example | {symbol: value}) or 0) >= bound
+        def above(value: int, gap: Dim = gap, bound: int = bound) -> bool:
+            return (value_at(gap, example | {symbol: value}) or 0) >= bound
 
-                low = int(max(symbol.low, -_FARTHEST))
-                rising = above(_FARTHEST)
-                turn = low + bisect.bisect(range(low, _FARTHEST), False, key=lambda v: above(v) == rising)
-                yield from (turn - 1, turn) if turn < _FARTHEST else ()
+        rising = above(_FARTHEST)
+        turn = low + bisect.bisect(range(low, _FARTHEST), False, key=lambda v: above(v) == rising)
+        yield from (turn - 1, turn) if turn < _FARTHEST else ()

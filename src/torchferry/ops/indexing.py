@@ -13,13 +13,13 @@ from torchferry.graph.indices import (
     at_least_1d,
     cropped,
     flat_index,
-    is_nonnegative,
     merged,
     progression,
     resized,
     signed,
 )
 from torchferry.graph.kernels import evaluate
+from torchferry.graph.ranges import is_nonnegative
 from torchferry.ops.registry import Axis, translates
 
 Indices = Sequence[Value | None]

@@ -12,8 +12,7 @@ from typing import Any, TypeAlias
 
 from torchferry.errors import Unsupported
 from torchferry.graph import Builder, Graph, Node, Value, dims
-from torchferry.graph.ir import Array, Scope, Type
-from torchferry.graph.kernels import evaluate
+from torchferry.graph.ir import Scope, Type
 from torchferry.optimize import control_flow
 from torchferry.optimize.patterns import Rule
 
@@ -45,7 +44,6 @@ class Rewriter(Builder):
         self.rules, self.fold_weights, self._replacements = rules, fold_weights, replacements or {}
         self.rewrites = 0
         self.copies: dict[Value, Value] = {}
-        self.ranges: dict[Value, tuple[float, float]] = {}  # Kept by `facts.value_range`.
         self._found_shared: set[Value] = set()
         self.users_before: Counter[Value] = Counter()
         self._users: Counter[Value] = Counter()
@@ -64,10 +62,6 @@ class Rewriter(Builder):
         self._users = count_users(graph)
         return any(self._users[value] == 1 for value in self._found_shared)
 
-    def foldable(self, *values: Value | None) -> bool:
-        """Whether arithmetic on these values will be done when the file is written."""
-        return all(x is None or x.known is not None or (x.static and self.fold_weights) for x in values)
-
     def owns(self, weight: Value) -> bool:
         """Whether a changed copy of this weight would be stored in its place, and not beside it."""
         if weight.known is not None or not self.foldable(weight):
@@ -80,15 +74,6 @@ class Rewriter(Builder):
                 return weight.known is None
             weight = max(sources, key=lambda x: x.byte_size)
         return False
-
-    def contents(self, value: Value, most: int = 2**16) -> Array | None:
-        """What a constant or a weight of up to `most` elements holds."""
-        if value.known is not None or not self.foldable(value) or self.fixed(value.numel) > most:
-            return value.known
-        try:
-            return evaluate(value)
-        except IndexError:  # Only an error if the branch that holds it is taken.
-            return None
 
     def rebuild(self, graph: Graph) -> Graph:
         self.users_before = count_users(graph)

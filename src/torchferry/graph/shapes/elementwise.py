@@ -13,11 +13,11 @@ UNARY = (
     *("Abs", "Neg", "Sign", "Ceil", "Floor", "Round", "Reciprocal", "Sqrt", "Exp", "Log", "Erf"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
     *("Relu", "LeakyRelu", "Elu", "Selu", "Celu", "Gelu", "Sigmoid", "HardSigmoid", "HardSwish"),
-    *("Softplus", "Softsign", "Mish", "Clip", "Not", "BitwiseNot"),
+    *("Softplus", "Mish", "Clip", "Not", "BitwiseNot"),
 )
 ARITHMETIC = (
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Max", "Min", "PRelu", "And", "Or", "Xor"),
-    *("BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift"),
+    *("BitwiseAnd", "BitwiseOr", "BitwiseXor"),
 )
 COMPARISONS = ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
 

@@ -7,8 +7,9 @@ import itertools
 import numpy as np
 
 from torchferry.graph import DType, Node, Shape, Value
+from torchferry.graph.ranges import RESHAPES
 from torchferry.optimize.engine import Rewriter
-from torchferry.optimize.facts import RESHAPES, fits, inputs_of
+from torchferry.optimize.facts import fits, inputs_of
 from torchferry.optimize.patterns import Pattern, any_of, op, rule
 
 _CHANNELS_FIRST = ("Conv", "ConvTranspose", "BatchNormalization")

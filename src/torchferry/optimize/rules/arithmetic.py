@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from torchferry.graph import Dim, DType, Node, Shape, Value, dims
+from torchferry.graph.ranges import RESHAPES, value_range
 from torchferry.optimize.engine import Rewriter
-from torchferry.optimize.facts import RESHAPES, value_range
 from torchferry.optimize.patterns import Pattern, any_of, op, rule
 
 # Each comparison as (whether its inputs swap, whether equal inputs pass) in `a < b`.
@@ -68,7 +68,7 @@ def settle_comparison(g: Rewriter, node: Node, a: Value, b: Value) -> Value | No
     if not a.dtype.is_integer or g.foldable(a, b):
         return None
     swap, slack = _ORDERINGS[node.op]
-    (a_low, a_high), (b_low, b_high) = (value_range(g, x) for x in ((b, a) if swap else (a, b)))
+    (a_low, a_high), (b_low, b_high) = map(value_range, (b, a) if swap else (a, b))
     always, never = a_high < b_low + slack, a_low >= b_high + slack
     return _broadcast(g.tensor(always), node) if always or never else None
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from torchferry.graph import DType, Node, Value, dims
+from torchferry.graph.ranges import value_range
 from torchferry.graph.shapes.layout import slice_bounds
 from torchferry.optimize.engine import Rewriter
-from torchferry.optimize.facts import fits, inputs_of, keeps_a_key, value_range
+from torchferry.optimize.facts import fits, inputs_of, keeps_a_key
 from torchferry.optimize.patterns import op, rule
 from torchferry.optimize.rules.affine import is_tame, scaled
 from torchferry.optimize.rules.slicing import bounds_of
@@ -66,7 +67,7 @@ def drop_open_mask(g: Rewriter, node: Node, q: Value, k: Value, v: Value, mask: 
     if mask is None or not mask.static or not fits(mask, (*q.shape[:-1], k.shape[-2])):
         return None
     neutral = mask.dtype is DType.bool
-    is_open = value_range(g, mask) == (neutral, neutral) and np.all(g.contents(mask, most=2**24) == neutral)
+    is_open = value_range(mask) == (neutral, neutral) and np.all(g.contents(mask, most=2**24) == neutral)
     return g.ScaledAttention(q, k, v, **node.attrs) if is_open else None
 
 
@@ -96,7 +97,7 @@ def find_attention(g: Rewriter, scores: Value, v: Value) -> Value | None:
             continue
         q, keys = inputs_of(product)
         alike = q.rank == keys.rank == v.rank == 4 and q.shape[:2] == keys.shape[:2] == v.shape[:2]
-        if alike and keys.node.op == "Transpose" and (not mask or (mask.rank and keeps_a_key(g, mask))):
+        if alike and keys.node.op == "Transpose" and (not mask or (mask.rank and keeps_a_key(mask))):
             return g.ScaledAttention(q, keys.swap(), v, mask, causal=False, scale=scale)
     return None
 

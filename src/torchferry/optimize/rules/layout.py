@@ -6,9 +6,10 @@ import itertools
 from collections.abc import Callable, Sequence
 
 from torchferry.graph import Node, Shape, Value
+from torchferry.graph.ranges import RESHAPES
 from torchferry.graph.reshaping import added_axes, axis_groups, constant_target
 from torchferry.optimize.engine import Rewriter
-from torchferry.optimize.facts import RESHAPES, inputs_of
+from torchferry.optimize.facts import inputs_of
 from torchferry.optimize.patterns import Pattern, op, rule
 from torchferry.optimize.rules.broadcasting import BROADCASTING, ELEMENTWISE
 

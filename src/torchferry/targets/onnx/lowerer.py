@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -11,6 +12,7 @@ from torchferry.errors import Unsupported
 from torchferry.graph import DType, Graph, Node, Value
 from torchferry.graph.builder import Source
 from torchferry.graph.ir import serials
+from torchferry.graph.polynomial import Atom
 from torchferry.optimize import Rewriter
 from torchferry.optimize.patterns import Rule
 from torchferry.targets.onnx.kernel_gaps import widened
@@ -36,6 +38,19 @@ def expands(*ops: str, below: float = math.inf) -> Callable[[F], F]:
     return register
 
 
+def emulates(*ops: str) -> Callable[[F], F]:
+    """Register an expansion that is used only where the opset lacks the operator, or ONNX Runtime a kernel for it."""
+
+    def register(expansion: F) -> F:
+        def unless_it_runs(g: Lowerer, *inputs: Value | None, **attrs: Any) -> Any:
+            return None if g.has_kernel else expansion(g, *inputs, **attrs)
+
+        expands(*ops)(unless_it_runs)
+        return expansion
+
+    return register
+
+
 class Lowerer(Rewriter):
     """Every node that it keeps has a `spelling`: a Spelling, or the Unsupported that says why not."""
 
@@ -45,11 +60,17 @@ class Lowerer(Rewriter):
         super().__init__(rules, fold_weights=fold_weights)
         self.opset = opset
         self.loops_need_state = opset < 11
+        self.atoms: dict[Atom, Value] = {}  # The parts of sizes that have been computed.
 
     def runs(self, op: str, dtype: DType) -> bool:
         """Whether this opset has the operator, and ONNX Runtime a kernel for that first input."""
         schema = schema_of(op, self.opset)
         return schema is not None and dtype in schema.types[next(iter(schema.inputs.values()))]
+
+    @property
+    def has_kernel(self) -> bool:
+        """Whether the node that is being expanded runs, at worst between casts to float32."""
+        return self.runs(self.node.op, self.node.needs()[0].dtype.wide)
 
     def rebuild(self, graph: Graph) -> Graph:
         """An output that no node computes is written with an Identity, so the opset must have one for it."""
@@ -72,7 +93,7 @@ class Lowerer(Rewriter):
         except Unsupported as problem:  # No error yet: the node may turn out to be unused.
             node.spelling = problem
         else:
-            fed = [x for x in node.spelling.inputs if x and x not in node.inputs]
+            fed = [x for x, own in itertools.zip_longest(node.spelling.inputs, node.inputs) if x and x is not own]
             node.implicit = (*fed, *(x for graph in node.subgraphs() for x in graph.captured))
             node.serial = next(serials)
         return node.outputs

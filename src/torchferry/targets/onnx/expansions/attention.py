@@ -7,8 +7,9 @@ import math
 import numpy as np
 
 from torchferry.graph import Dim, DType, Value
+from torchferry.graph.ranges import value_range
 from torchferry.graph.shapes.elementwise import UNARY
-from torchferry.optimize.facts import fits, inputs_of, keeps_a_key, never_empty, value_range
+from torchferry.optimize.facts import fits, inputs_of, keeps_a_key, never_empty
 from torchferry.targets.onnx.lowerer import Lowerer, expands
 
 
@@ -21,7 +22,7 @@ def attention(
     groups = _group_size(q, k, v)
     # ONNX Runtime's Attention takes a row of the lowest finite number for one that is wholly masked.
     whole = _suits_attention(g, q, k, v, mask) and (
-        not mask or mask.dtype is DType.bool or value_range(g, mask)[0] > np.finfo(np.float32).min
+        not mask or mask.dtype is DType.bool or value_range(mask)[0] > np.finfo(np.float32).min
     )
     if whole and causal and not mask and groups == 1:
         return g.Attention(q, k, v, is_causal=1, scale=scale).to(dtype)
@@ -83,7 +84,7 @@ def _bias(
     bias = additive(mask) if is_bool else mask.to(dtype)
     if future:
         bias = bias + future
-    elif keeps_a_key(g, mask if is_bool else bias):
+    elif keeps_a_key(mask if is_bool else bias):
         return bias, None
     kept = mask if is_bool and not future else ~(bias < np.finfo(dtype.numpy).min)
     alive = g.ReduceSum(kept.to(dtype), axes=[kept.rank - 1], keepdims=1) > 0

@@ -9,7 +9,7 @@ import numpy as np
 from torchferry.errors import Unsupported
 from torchferry.graph import DType, Value
 from torchferry.graph.elementary import epsilon, largest, unit_sign, wide
-from torchferry.targets.onnx.lowerer import Lowerer, expands
+from torchferry.targets.onnx.lowerer import Lowerer, emulates, expands
 
 
 def _neither(outcome: Value, *operands: Value) -> Value:
@@ -20,12 +20,12 @@ def _neither(outcome: Value, *operands: Value) -> Value:
     return ~outcome
 
 
-@expands("GreaterOrEqual", below=12)
+@emulates("GreaterOrEqual")
 def greater_or_equal(g: Lowerer, a: Value, b: Value) -> Value:
     return (a > b) | g.Equal(a, b) if a.dtype.is_float and g.opset >= 11 else _neither(a < b, a, b)
 
 
-@expands("LessOrEqual", below=12)
+@emulates("LessOrEqual")
 def less_or_equal(g: Lowerer, a: Value, b: Value) -> Value:
     return b >= a
 
@@ -35,7 +35,7 @@ def equal_floats(g: Lowerer, a: Value, b: Value) -> Value | None:
     return _neither((a < b) | (a > b), a, b) if a.dtype.is_float or a.dtype is DType.uint64 else None
 
 
-@expands("IsInf", below=10)
+@emulates("IsInf")
 def is_infinite(g: Lowerer, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
     return (g.Abs(x) if detect_negative and detect_positive else x if detect_positive else -x) > largest(x.dtype)
 
@@ -60,7 +60,7 @@ def clip(g: Lowerer, x: Value, *, min: float | None = None, max: float | None = 
     open_ended = x.dtype.is_float and None in (min, max)
     # ONNX Runtime fuses a Relu into the Clip after it, and then fails to load unless it is in float32 or float16.
     fused = x.node.op == "Relu" and x.dtype.wide is not DType.float32
-    if g.runs("Clip", x.dtype.wide) and not open_ended and not fused:
+    if g.has_kernel and not open_ended and not fused:
         return None
     x = x if min is None else g.Max(x, min)
     return x if max is None else g.Min(x, max)
@@ -99,7 +99,7 @@ def random_without_kernel(g: Lowerer, x: Value, **_: object) -> None:
         raise Unsupported("ONNX Runtime has no random operators from opset 22 on.", "Pass opset_version=21.")
 
 
-@expands("Round", below=11)
+@emulates("Round")
 def round_to_even(g: Lowerer, x: Value) -> Value:
     size = g.Abs(wide(x))
     whole = g.Floor(size)
@@ -108,7 +108,7 @@ def round_to_even(g: Lowerer, x: Value) -> Value:
     return (whole + up.to(size.dtype)).to(x.dtype) * unit_sign(x)
 
 
-@expands("Mod", below=10)
+@emulates("Mod")
 def mod(g: Lowerer, a: Value, b: Value, *, fmod: int = 0) -> Value | None:
     if not a.dtype.is_float:
         rest = a - a / b * b
@@ -124,12 +124,12 @@ def mod(g: Lowerer, a: Value, b: Value, *, fmod: int = 0) -> Value | None:
     return g.Where(g.Abs(a) < g.Abs(b), g.Abs(a), rest.to(a.dtype)) * unit_sign(a)
 
 
-@expands("BitwiseNot", below=18)
+@emulates("BitwiseNot")
 def bitwise_not(g: Lowerer, x: Value) -> Value:
     return -1 - x
 
 
-@expands("BitwiseAnd", "BitwiseOr", "BitwiseXor", below=18)
+@emulates("BitwiseAnd", "BitwiseOr", "BitwiseXor")
 def bit_by_bit(g: Lowerer, a: Value, b: Value) -> Value:
     logic = g.node.op.removeprefix("Bitwise")
     for x, mask in ((a, b), (b, a)):

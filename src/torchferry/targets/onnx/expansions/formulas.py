@@ -63,7 +63,6 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "Selu": lambda g, x, alpha, gamma: g.Elu(x, alpha=alpha) * gamma,
     "Sinh": lambda g, x: g.Tanh(x) * g.Cosh(x),
     "Softplus": lambda g, x: g.Relu(x) + log1p(g.Exp(-g.Abs(x))),
-    "Softsign": lambda g, x: x / (g.Abs(x) + 1),
     "Tan": lambda g, x: g.Sin(x) / g.Cos(x),
 }
 

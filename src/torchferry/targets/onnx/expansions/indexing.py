@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from torchferry.graph import Dim, DType, Value
-from torchferry.graph.indices import along, checked, flat_index, merged, resized, spread, wrapped
-from torchferry.graph.scans import doubling, positions
-from torchferry.targets.onnx.lowerer import Lowerer, expands
+from torchferry.graph.indices import checked, cropped, flat_index, merged, resized, spread, wrapped
+from torchferry.graph.scans import neighbours, positions, scan
+from torchferry.targets.onnx.lowerer import Lowerer, emulates, expands
 
 # The operator that each reduction applies, and the first opset whose scatters have it.
 _REDUCTIONS = {"add": ("Add", 16), "mul": ("Mul", 16), "max": ("Max", 18), "min": ("Min", 18)}
@@ -41,12 +41,12 @@ def _row_places(x: Value, index: Value) -> tuple[Value, Value]:
     return merged(x, 0, depth), flat_index([index.select(-1, i) for i in range(depth)], x.shape[:depth])
 
 
-@expands("GatherElements", below=11)
+@emulates("GatherElements")
 def gather_elements(g: Lowerer, x: Value, index: Value, *, axis: int) -> Value:
     return g.Gather(merged(x), _element_places(x, index, axis) if x.rank > 1 else index, axis=0)
 
 
-@expands("GatherND", below=11)
+@emulates("GatherND")
 def gather_nd(g: Lowerer, x: Value, index: Value) -> Value:
     return g.Gather(*_row_places(x, index), axis=0)
 
@@ -94,18 +94,15 @@ def _reduce_by_sorting(x: Value, axis: int, places: Value, updates: Value, op: s
     # One more key, which sorts last: it ends the last run, and TopK is never empty.
     keys = g.Concat(places, g.tensor([-1], DType.int64), axis=0)
     order = g.TopK(keys.to(DType.float64), K=count + 1, axis=0, outputs=2)[1]
-    keys, order = g.Gather(keys, order, axis=0), g.shaped(order.slice(0, 0, -1), [count])
-    places, rows = g.shaped(keys.slice(0, 0, -1), [count]), g.arange(count)
+    places, following = neighbours(g.Gather(keys, order, axis=0), 0, count)
 
-    def step(reach: int | Value, totals: Value) -> list[Value]:
-        """Each total covers up to `reach` updates; make that twice as many."""
-        earlier = g.Where(rows < reach, rows, rows - reach)
-        same = g.Equal(g.Gather(places, earlier, axis=0), places) & (earlier < rows)
-        return [g.Where(along(same, axis, x.rank), g.emit(op, g.Gather(totals, earlier, axis=axis), totals), totals)]
+    def join(place: Value, total: Value, next_place: Value, update: Value) -> list[Value]:
+        return [next_place, g.Where(g.Equal(place, next_place), g.emit(op, total, update), update)]
 
-    (totals,) = doubling(g, count, [g.Gather(updates, order, axis=axis)], step)
+    updates = g.Gather(updates, cropped(order, 0, count), axis=axis)
+    totals = scan(join, places.reshape(*resized((1,) * x.rank, axis, count)), updates, axis=axis)[1]
     totals = g.emit(op, g.Gather(x, places, axis=axis), totals)
     # The partial totals go to a spare slice, since no opset says which of two writes to a place wins.
-    targets = g.Where(g.Equal(places, g.shaped(keys.slice(0, 1), [count])), size, places)
+    targets = g.Where(g.Equal(places, following), size, places)
     spare = g.Concat(x, g.full(resized(x.shape, axis, 1), 0, x.dtype), axis=axis)
     return g.ScatterElements(spare, spread(targets, axis, totals.shape), totals, axis=axis).slice(axis, 0, -1)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+
 from torchferry.graph import Dim, DType, Shape, Value, dims
 from torchferry.graph.indices import resized, without_edges
 from torchferry.graph.reshaping import constant_target
 from torchferry.graph.shapes.layout import slice_bounds
-from torchferry.targets.onnx.lowerer import Lowerer, expands
+from torchferry.targets.onnx.lowerer import Lowerer, emulates, expands
 
 
 @expands("Reshape", below=14)
@@ -55,7 +57,7 @@ def slice_by_gather(
 def split_at_dynamic_sizes(g: Lowerer, x: Value, *, axis: int, split: Shape) -> list[Value] | None:
     if dims.is_static(split):
         return None
-    return [x.slice(axis, sum(split[:i]), sum(split[: i + 1])) for i in range(len(split))]
+    return [x.slice(axis, *ends) for ends in itertools.pairwise(itertools.accumulate(split, initial=0))]
 
 
 @expands("Pad")
@@ -80,16 +82,14 @@ def pad_by_concat(
     return x
 
 
-@expands("Range", below=11)
+@emulates("Range")
 def range_by_counting(g: Lowerer, start: Value, limit: Value, delta: Value) -> Value:
     steps = g.Ceil((limit - start).to(DType.float64) / delta.to(DType.float64)).to(DType.int64)
     return g.arange(dims.maximum(g.as_size(steps), 0)).to(start.dtype) * delta + start
 
 
-@expands("Trilu")
-def trilu(g: Lowerer, x: Value, *, upper: int, k: Dim = 0) -> Value | None:
-    if g.runs("Trilu", x.dtype):
-        return None
+@emulates("Trilu")
+def trilu(g: Lowerer, x: Value, *, upper: int, k: Dim = 0) -> Value:
     diagonal, columns = g.arange(x.shape[-2]).unsqueeze(1) + k, g.arange(x.shape[-1])
     kept = columns >= diagonal if upper else columns <= diagonal
     return kept & x if x.dtype is DType.bool else g.Where(kept, x, 0)

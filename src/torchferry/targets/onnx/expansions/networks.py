@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchferry.graph import Value
-from torchferry.targets.onnx.lowerer import Lowerer, expands
+from torchferry.targets.onnx.lowerer import Lowerer, emulates, expands
 
 
 @expands("Gemm", below=11)
@@ -21,20 +21,18 @@ def _unit_scale(g: Lowerer, x: Value, first_axis: int, epsilon: float, *, centre
     return (wide / g.Sqrt(g.ReduceMean(g.Pow(wide, 2), axes=axes, keepdims=1) + epsilon)).to(x.dtype)
 
 
-@expands("LayerNormalization", below=17)
+@emulates("LayerNormalization")
 def layer_norm(g: Lowerer, x: Value, scale: Value, bias: Value | None = None, *, axis: int, epsilon: float) -> Value:
     y = _unit_scale(g, x, axis, epsilon, centre=True) * scale
     return y + bias if bias else y
 
 
-@expands("RMSNormalization", below=23)
+@emulates("RMSNormalization")
 def rms_norm(g: Lowerer, x: Value, scale: Value, *, axis: int, epsilon: float) -> Value:
     return _unit_scale(g, x, axis, epsilon, centre=False) * scale
 
 
-@expands("InstanceNormalization")
-def instance_norm(g: Lowerer, x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value | None:
-    if g.runs("InstanceNormalization", x.dtype.wide):
-        return None
+@emulates("InstanceNormalization")
+def instance_norm(g: Lowerer, x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
     spatial = range(1, x.rank - 1)
     return _unit_scale(g, x, 2, epsilon, centre=True) * scale.unsqueeze(*spatial) + bias.unsqueeze(*spatial)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from torchferry.graph import Dim, DType, Value, dims
+from torchferry.graph.ranges import value_range
 from torchferry.graph.scans import Values, merge_last, positions, prepend, scan
-from torchferry.targets.onnx.lowerer import Lowerer, expands
+from torchferry.targets.onnx.lowerer import Lowerer, emulates, expands
 
 
 @expands("Softmax", "LogSoftmax", below=13)
@@ -22,14 +23,9 @@ def any_or_all(g: Lowerer, x: Value, **attrs: Any) -> Value | None:
     return g.emit(g.node.op, x.to(DType.int32), **attrs) > 0 if x.dtype is DType.bool else None
 
 
-_REARRANGING = ("Reshape", "Transpose", "Squeeze", "Unsqueeze", "Expand", "Slice", "Gather")
-
-
 def _is_narrow(x: Value) -> bool:
-    """Whether an int64 tensor was made from bools or shorter integers."""
-    while x.node.op in _REARRANGING:
-        x = x.node.needs()[0]
-    return x.node.op == "Cast" and not x.node.needs()[0].dtype.is_float
+    """Whether an integer tensor's elements fit 32 bits, whatever its dtype."""
+    return max(map(abs, value_range(x))) <= 2**32
 
 
 @expands("ReduceSum", "ReduceProd")
@@ -49,7 +45,7 @@ def exact_integers(g: Lowerer, x: Value, *, axes: tuple[int, ...], keepdims: int
     return g.emit("CumSum" if adding else "CumProd", x, axis=last).slice(last, -1).reshape(*shape)
 
 
-@expands("CumSum", below=11)
+@emulates("CumSum")
 def running_sum(g: Lowerer, x: Value, *, axis: int, exclusive: int = 0, reverse: int = 0) -> Value:
     if reverse:
         backwards = g.CumSum(x.slice(axis, -1, -dims.END, -1), axis=axis, exclusive=exclusive)
@@ -59,7 +55,7 @@ def running_sum(g: Lowerer, x: Value, *, axis: int, exclusive: int = 0, reverse:
     return scan(lambda a, b: [a + b], x.to(x.dtype.wide), axis=axis)[0].to(x.dtype)
 
 
-@expands("CumProd", below=26)
+@emulates("CumProd")
 def running_product(g: Lowerer, x: Value, *, axis: int) -> Value:
     """A product of later elements may overflow though no running product does, so floats work in float64."""
     wide = DType.float64 if x.dtype.is_float else DType.int64

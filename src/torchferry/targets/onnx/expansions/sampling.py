@@ -13,8 +13,7 @@ from torchferry.graph.filters import Stretch, blend, clamped, neighbours
 from torchferry.graph.regions import for_each, pool_regions
 from torchferry.graph.shapes.spatial import filter_window
 from torchferry.graph.windows import weigh_patches, within
-from torchferry.targets.onnx.expansions.spatial import has_kernel
-from torchferry.targets.onnx.lowerer import Lowerer, expands
+from torchferry.targets.onnx.lowerer import Lowerer, emulates, expands
 
 
 @expands("Resize")
@@ -23,7 +22,7 @@ def resize(
 ) -> Value | None:
     """Until opset 11 there are only scales, and one way to place the samples."""
     placing, shape, dtype = attrs.get("coordinate_transformation_mode"), g.node.outputs[0].shape, x.dtype
-    if not placing or (g.opset >= (18 if antialias else 11) and has_kernel(g, x)):
+    if not placing or (g.opset >= (18 if antialias else 11) and g.has_kernel):
         return None
     old_op = "Upsample" if g.opset == 9 else "Resize"
     if g.opset < 11 and placing == "asymmetric" and min(scales, default=0) >= 1 and g.runs(old_op, dtype.wide):
@@ -66,7 +65,7 @@ def _sample(pixels: Value, image: Value, sizes: Shape, taps: Sequence[tuple[Valu
 def grid_sample(g: Lowerer, x: Value, grid: Value, *, mode: str, padding_mode: str, align_corners: int) -> Value | None:
     # ONNX Runtime rounds before it reflects, which breaks ties the other way.
     ties_differ = (mode, padding_mode, align_corners) == ("nearest", "reflection", 0)
-    if has_kernel(g, x) and (x.rank == 4 or g.opset >= 20) and not ties_differ:
+    if g.has_kernel and (x.rank == 4 or g.opset >= 20) and not ties_differ:
         return None
     wide, margin, places = x.dtype.wide, 0 if align_corners else 0.5, grid.shape[1:-1]
 
@@ -92,12 +91,10 @@ def grid_sample(g: Lowerer, x: Value, grid: Value, *, mode: str, padding_mode: s
     return y.swap().reshape(*x.shape[:2], *places).to(x.dtype)
 
 
-@expands("DeformConv")
+@emulates("DeformConv")
 def deform_conv(
     g: Lowerer, x: Value, w: Value, offset: Value, b: Value, mask: Value | None = None, **attrs: Any
-) -> Value | None:
-    if has_kernel(g, x):
-        return None
+) -> Value:
     wide, kernel, places = x.dtype.wide, w.shape[2:], g.node.outputs[0].shape[2:]
     # Each group of channels that shares its offsets is sampled as an image of its own.
     count, depth = x.shape[0] * attrs["offset_group"], x.shape[1] // attrs["offset_group"]
@@ -114,9 +111,9 @@ def deform_conv(
 
 @expands("RoiAlign")
 def roi_align(g: Lowerer, x: Value, rois: Value, images: Value, **attrs: Any) -> Value | None:
-    """Opsets 10 to 15 widen small boxes, as only unaligned ones want. ONNX Runtime has no kernel from 22 on."""
+    """Opsets 10 to 15 widen small boxes, as only unaligned ones want."""
     aligned, samples = attrs["coordinate_transformation_mode"] == "half_pixel", attrs["sampling_ratio"]
-    if (16 if aligned else 10) <= g.opset < 22:
+    if g.has_kernel and (g.opset >= 16 or not aligned):
         return None
     wide, pixels, shape = x.dtype.wide, _pixels(x), g.node.outputs[0].shape
     low, high = g.Split(rois.to(wide) * attrs["spatial_scale"] - 0.5 * aligned, axis=1, split=(2, 2), outputs=2)
@@ -145,12 +142,8 @@ def roi_align(g: Lowerer, x: Value, rois: Value, images: Value, **attrs: Any) ->
     return for_each(shape[0], x, align).to(x.dtype)
 
 
-@expands("MaxRoiPool")
-def max_roi_pool(g: Lowerer, x: Value, rois: Value, *, pooled_shape: Shape, spatial_scale: float) -> Value | None:
-    """ONNX Runtime has no kernel from opset 22 on."""
-    if g.opset < 22 and has_kernel(g, x):
-        return None
-
+@emulates("MaxRoiPool")
+def max_roi_pool(g: Lowerer, x: Value, rois: Value, *, pooled_shape: Shape, spatial_scale: float) -> Value:
     def largest(image: Value, rows: Value, columns: Value) -> Value:
         for mask in (rows.unsqueeze(2), columns.unsqueeze(2)):
             image = g.ReduceMax(g.Where(mask, image.unsqueeze(1), -math.inf), axes=[2], keepdims=0).swap()

@@ -9,6 +9,7 @@ import operator
 import numpy as np
 
 from torchferry.graph import Dim, DType, Shape, Value, dims
+from torchferry.graph.nesting import nested_atoms
 from torchferry.graph.polynomial import Atom, Call, Symbol
 from torchferry.targets.onnx.lowerer import Lowerer, expands
 
@@ -35,7 +36,9 @@ def _vector(g: Lowerer, size: Dim) -> Value:
 
 def _polynomial(g: Lowerer, size: dims.Expr) -> Value:
     if size.atom:
-        return _atom(g, size.atom)
+        for atom in nested_atoms(size, g.atoms):
+            g.learn(g.atoms, atom, _atom(g, atom))
+        return g.atoms[size.atom]
     total: Value | None = None
     for monomial, factor in sorted(size.ordered(), key=lambda term: term[1] < 0):
         scale = abs(factor) if total else factor

@@ -20,17 +20,12 @@ from torchferry.graph.windows import (
     window_sums,
     within,
 )
-from torchferry.targets.onnx.lowerer import Lowerer, expands
+from torchferry.targets.onnx.lowerer import Lowerer, emulates, expands
 
 
-def has_kernel(g: Lowerer, x: Value) -> bool:
-    """Whether the node runs, at worst between casts to float32."""
-    return g.runs(g.node.op, x.dtype.wide)
-
-
-@expands("Conv")
-def conv(g: Lowerer, x: Value, w: Value, b: Value | None = None, *, group: int, **attrs: Any) -> Value | None:
-    return None if has_kernel(g, x) else weigh_patches(patches(x, filter_window(w, **attrs)), w, b, group)
+@emulates("Conv")
+def conv(g: Lowerer, x: Value, w: Value, b: Value | None = None, *, group: int, **attrs: Any) -> Value:
+    return weigh_patches(patches(x, filter_window(w, **attrs)), w, b, group)
 
 
 @expands("ConvTranspose")
@@ -38,17 +33,15 @@ def conv_transpose(
     g: Lowerer, x: Value, w: Value, b: Value | None = None, *, group: int, output_padding: Shape, **attrs: Any
 ) -> Value | None:
     """With dilation, PyTorch allows more output padding than the stride. ONNX Runtime does not."""
-    if has_kernel(g, x) and all(map(dims.lt, output_padding, attrs["strides"])):
+    if g.has_kernel and all(map(dims.lt, output_padding, attrs["strides"])):
         return None
     wide = x.dtype.wide
     y = spread_patches(x.to(wide), w.to(wide), b and b.to(wide), group, filter_window(w, **attrs), output_padding)
     return y.to(x.dtype)
 
 
-@expands("Col2Im")
-def col2im(g: Lowerer, x: Value, *, image_shape: Shape, block_shape: Shape, **attrs: Any) -> Value | None:
-    if has_kernel(g, x):
-        return None
+@emulates("Col2Im")
+def col2im(g: Lowerer, x: Value, *, image_shape: Shape, block_shape: Shape, **attrs: Any) -> Value:
     window = Window(block_shape, **attrs)
     blocks = x.to(x.dtype.wide).reshape(*g.node.outputs[0].shape[:2], *block_shape, *window.counts(image_shape))
     return overlap_add(blocks, window, image_shape).to(x.dtype)
@@ -56,7 +49,7 @@ def col2im(g: Lowerer, x: Value, *, image_shape: Shape, block_shape: Shape, **at
 
 @expands("DepthToSpace")
 def depth_to_space(g: Lowerer, x: Value, *, blocksize: int, mode: str) -> Value | None:
-    if g.opset >= 11 and has_kernel(g, x):
+    if g.opset >= 11 and g.has_kernel:
         return None
     shape = g.node.outputs[0].shape
     blocks = x.reshape(shape[0] * shape[1], blocksize, blocksize, *x.shape[2:])
@@ -106,10 +99,10 @@ def max_pool(g: Lowerer, x: Value, **attrs: Any) -> Sequence[Value] | None:
 @expands("AveragePool")
 def average_pool(g: Lowerer, x: Value, *, count_include_pad: int, **attrs: Any) -> Value | None:
     window, sizes = Window(**attrs), x.shape[2:]
-    if has_kernel(g, x) and _takes_ceil_mode(g, x, window):
+    if g.has_kernel and _takes_ceil_mode(g, x, window):
         return None
     floored = window.floored(sizes)
-    if has_kernel(g, x) and not (count_include_pad and any(window.pads)):
+    if g.has_kernel and not (count_include_pad and any(window.pads)):
         return g.AveragePool(x, **floored._asdict(), count_include_pad=0)
     # What overhangs the padding never counts.
     counts = []
@@ -118,11 +111,11 @@ def average_pool(g: Lowerer, x: Value, *, count_include_pad: int, **attrs: Any) 
         counted = ((index > -before - 1) & (index < size + after)).to(DType.int64)
         counts.append(on_axis(g.ReduceSum(counted, axes=[0], keepdims=0), x, 2 + i))
     divisors = functools.reduce(operator.mul, counts).to(x.dtype)
-    if not has_kernel(g, x):
+    if not g.has_kernel:
         return window_sums(x, window) / divisors
     return g.AveragePool(x, **floored._asdict(), count_include_pad=1) * (dims.prod(window.kernel_shape) / divisors)
 
 
-@expands("GlobalAveragePool")
-def global_average_pool(g: Lowerer, x: Value) -> Value | None:
-    return None if has_kernel(g, x) else g.ReduceSum(x, axes=range(2, x.rank), keepdims=1) / dims.prod(x.shape[2:])
+@emulates("GlobalAveragePool")
+def global_average_pool(g: Lowerer, x: Value) -> Value:
+    return g.ReduceSum(x, axes=range(2, x.rank), keepdims=1) / dims.prod(x.shape[2:])
