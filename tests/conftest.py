@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -9,6 +11,7 @@ settings.register_profile("long", settings.get_profile("quick"), derandomize=Fal
 settings.load_profile("quick")
 pytest.register_assert_rewrite("harness")
 torch.set_num_threads(1)
+sys.modules["openvino_telemetry"] = None  # Or importing openvino would report to its makers.
 
 
 @pytest.fixture(autouse=True)

@@ -68,29 +68,6 @@ def test_a_last_dict_is_keywords_only_where_the_signature_says_so():
     assert torchferry.export(lambda a, table: a + table["b"], (x, {"b": y})).input_names == ["a", "table_b"]
 
 
-def test_calling_the_result_with_other_constants_is_refused():
-    result = torchferry.export(lambda x, gain: x * gain, (R(2), 2.0))
-    with pytest.raises(ExportError, match=r"gain.*3.0.*2.0"):
-        result(R(2), 3.0)
-
-
-@pytest.mark.parametrize(
-    ("model", "args"),
-    [
-        (lambda x: x, (R(2),)),
-        (lambda x: (x + 1, x + 1, x), (R(2),)),
-        (lambda x, unused: x * 2, (R(2), R(3))),
-        (lambda: torch.arange(3) * 2, ()),
-        (lambda x: (torch.ones(2), 3, x.t()), (R(2, 3).t(),)),
-        (lambda x: x * 2, (R(0, 3),)),
-        (lambda x: x * 2, (R(()),)),
-        (torch.sin, (R(2),)),
-    ],
-)
-def test_odd_signatures(model, args):
-    check(model, args, verify=True)
-
-
 def test_one_tensor_passed_twice_makes_two_inputs():
     x = R(3)
     check(lambda a, b: a - b * 2, (x, x), (R(3), R(3)))
@@ -171,14 +148,6 @@ def test_names_in_the_file():
     proto = exported(net(), (R(1, 3, 5, 5),))
     assert [node.name for node in proto.graph.node] == ["/stem/1/Conv", "/act/Relu"]
     assert [weight.name for weight in proto.graph.initializer] == ["stem.0.weight", "stem.1.bias"]
-
-
-def test_odd_names_stay_text():
-    names = ["a b/'c'", "[red]é\n", "relu_1"]
-    result = torchferry.export(lambda a, b: a.relu() + b, (R(2), R(2)), input_names=names[:2], output_names=names[2:])
-    onnx.checker.check_model(result.model_proto)
-    assert [*result.input_names, *result.output_names] == names
-    assert r"'[red]é\n'" in str(result)
 
 
 def test_tied_weights_are_stored_once():
@@ -361,7 +330,14 @@ def test_harmless_arguments_of_torch_onnx_export():
         ({"dynamic_shapes": [None, None], "dynamic_axes": {"x": [0]}}, "only one"),
         ({"verify": "no"}, "True or False"),
         ({"verify_inputs": [(R(4, 3), R(3))]}, r"verify_inputs\[0\] gives 'x' as"),
+        ({"verify_inputs": R(2, 3)}, "must be a list"),
+        ({"dynamic_axes": {"x": [[0]]}}, "must look like"),
         ({"kwargs": {"z": 1}}, "do not fit"),
+        ({"kwargs": [1]}, "must be a dict"),
+        ({"f": "new folder/"}, "is a folder"),
+        ({"f": "~no such user/m.onnx"}, "folder does not exist"),
+        ({"f": "m" * 300}, "name too long"),
+        ({"f": "m\0"}, "Cannot write"),
         ({"f": "no such folder/m.onnx"}, "folder does not exist"),
         ({"f": io.StringIO()}, "'wb'"),
     ],

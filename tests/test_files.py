@@ -1,5 +1,6 @@
 """Whatever stops a write, the model at the destination opens and has one export's weights."""
 
+import contextlib
 import errno
 import io
 import itertools
@@ -152,6 +153,36 @@ def test_a_write_that_the_system_cuts_short(tmp_path, models):
     assert which(path, models) == 0 and names(tmp_path) == ["m.onnx", "m.onnx.data"]
 
 
+def test_a_file_object_gets_all_or_the_error_is_raised(models):
+    class Slow(io.BytesIO):
+        def write(self, data):
+            return super().write(data[:1000])
+
+    class Full(io.BytesIO):
+        def flush(self):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    result = torchferry.export(models[0], X, file := Slow())
+    assert_same(run(onnx.load_from_string(file.getvalue()), X), eager(models[0], X))
+    with pytest.raises(torchferry.ExportError, match="No space left"):
+        result.save(Full())
+    file.close()
+    with pytest.raises(torchferry.ExportError, match="closed"):
+        result.save(file)
+
+
+@pytest.mark.parametrize("pair", [False, True])
+def test_files_that_belong_together_are_replaced_together(tmp_path, models, pair):
+    paths = [tmp_path / "a.onnx", tmp_path / "b.onnx"]
+    for n, stop in [(0, False), (1, True), (1, False)]:
+        with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as held:
+            for path in paths:
+                torchferry.export(models[n], X, files.Together(path, held), external_data=pair, verify=False)
+            if stop:
+                raise KeyboardInterrupt
+        assert [which(path, models) for path in paths] == [n - stop] * 2 and len(names(tmp_path)) == 2 + 2 * pair
+
+
 def test_a_read_only_folder(models):
     with tempfile.TemporaryDirectory() as folder:
         path = pathlib.Path(folder, "m.onnx")
@@ -162,7 +193,7 @@ def test_a_read_only_folder(models):
         def work():
             if not os.getuid():  # Root writes anywhere.
                 os.setuid(65534)
-            with pytest.raises(torchferry.ExportError, match=r"m\.onnx.*Permission denied"):
+            with pytest.raises(torchferry.ExportError, match=r"m\.onnx.*read-only"):
                 new.save(path)
 
         assert in_child(work) == 0

@@ -62,7 +62,7 @@ def test_past_the_limit_weights_go_to_an_aligned_data_file(tmp_path, monkeypatch
             torchferry.export(model, x, f, **options)
 
 
-@pytest.mark.parametrize("name", ["m.onnx", "twin", "a..b é.onnx"])
+@pytest.mark.parametrize("name", ["m.onnx", "twin", "twin.data", "a..b é.onnx"])
 def test_a_large_file_is_verified_in_place(tmp_path, loaded, name):
     model, path = Tied(), tmp_path / name
     result = torchferry.export(model, IDS, path, dynamic_shapes=({1: "n"},))

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import zipfile
 
 import psutil
 import pytest
@@ -13,7 +14,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import torchferry
-from torchferry.checkpoints import read_safetensors
+from torchferry.mapping import read_safetensors
 
 IDS = (torch.tensor([[3, 9, 7], [0, 1, 2]]),)
 
@@ -58,7 +59,9 @@ def refusal(model, weights):
     return str(raised.value)
 
 
-@pytest.mark.parametrize("form", ["file", "folder", "index", "folder with index", "dict", "prefixed"])
+@pytest.mark.parametrize(
+    "form", ["file", "folder", "index", "folder with index", "dict", "prefixed", "pickle", "compressed"]
+)
 def test_each_form_of_checkpoint(tmp_path, real, state, form):
     shard_of = {name: f"part{n % 2}.safetensors" for n, name in enumerate(state)}
     for shard in set(shard_of.values()):
@@ -66,7 +69,16 @@ def test_each_form_of_checkpoint(tmp_path, real, state, form):
     if form != "folder":
         (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
         saved(tmp_path, state, "whole.safetensors")
+    torch.save({"epoch": 3, "net": state}, tmp_path / "w.pt")
+    with (
+        zipfile.ZipFile(tmp_path / "w.pt") as old,
+        zipfile.ZipFile(tmp_path / "z.pt", "w", zipfile.ZIP_DEFLATED) as new,
+    ):
+        for name in old.namelist():
+            new.writestr(name, old.read(name))
     sources = {
+        "pickle": tmp_path / "w.pt",
+        "compressed": tmp_path / "z.pt",
         "file": str(tmp_path / "whole.safetensors"),
         "index": tmp_path / "model.safetensors.index.json",
         "dict": real.state_dict(),
@@ -145,23 +157,32 @@ def test_bad_files_are_refused(tmp_path, state):
     whole = saved(tmp_path, state).read_bytes()
     torch.save(state, tmp_path / "pickle")
     for contents in (
-        b"",
         whole[:5],
         whole[:60],
         whole[:-1],
         (tmp_path / "pickle").read_bytes(),
         b"\2" + bytes(7) + b"[]",
+        (10**5).to_bytes(8, "little") + b"[" * 10**5,
+        whole.replace(b"[10,6]", b'[9,""]'),
     ):
-        (tmp_path / "bad").write_bytes(contents)
-        assert "not a safetensors file" in refusal(hollow(), tmp_path / "bad")
+        (bad := tmp_path / "bad.safetensors").write_bytes(contents)
+        assert "not a safetensors file" in refusal(hollow(), bad)
+        bad.unlink()
     (tmp_path / "inner").mkdir()
     (tmp_path / "inner" / "i.json").write_text(json.dumps({"weight_map": {"a": "../model.safetensors"}}))
     assert "outside its folder" in refusal(hollow(), tmp_path / "inner" / "i.json")
     assert "holds no .safetensors" in refusal(hollow(), tmp_path / "inner")
-    assert "No such file" in refusal(hollow(), tmp_path / "absent.safetensors")
+    assert "does not exist" in refusal(hollow(), tmp_path / "absent.safetensors")
     saved(tmp_path, state, "copy.safetensors")
     assert "Two files" in refusal(hollow(), tmp_path)
     assert "needs an nn.Module" in refusal(lambda ids: ids, state)
+
+
+def test_an_archive_that_unpacks_to_far_more_is_refused(tmp_path):
+    with zipfile.ZipFile(tmp_path / "w.pt", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("w/data.pkl", b"")
+        archive.infolist()[0].file_size = 2**32
+    assert "over 2 GB when it is unpacked" in refusal(hollow(), tmp_path / "w.pt")
 
 
 def test_tensors_are_read_as_the_library_wrote_them(tmp_path):

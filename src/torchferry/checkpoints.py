@@ -1,135 +1,113 @@
-"""Safetensors files as tensors that are mapped from disk, and so take no memory of their own."""
+"""Find a model's weights in a checkpoint, without running any code that it holds."""
 
 from __future__ import annotations
 
-import json
-import math
-import mmap
 import os
-import sys
-import tempfile
+import pickle
+import re
+import zipfile
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, TypeAlias
 
 import torch
 
-from torchferry.errors import ExportError
+from torchferry.errors import ExportError, failing_as
+from torchferry.mapping import is_safetensors, read_safetensors
+from torchferry.paths import expanded, regular_file
 
-_DTYPES = {
-    "BOOL": torch.bool,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F32": torch.float32,
-    "F64": torch.float64,
-    "C64": torch.complex64,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
-}
-_LARGEST_HEADER = 100_000_000  # The format's own limit.
-_MAP_NORESERVE = 0x4000  # Without it, Linux refuses a private mapping that is larger than its memory.
-_MALFORMED = (ValueError, KeyError, TypeError, AttributeError, RuntimeError, OverflowError)
-_PIECE = 2**22  # Elements.
-_ALIGNMENT = 64
+Source: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+_MOST_INFLATION = 2**31  # Bytes by which an archive's members may be larger than the archive.
+_DEEPEST = 4
+_WRAPPERS = re.compile(r"(?<![^.])(?:module|_orig_mod)\.")  # From DataParallel and torch.compile.
 
 
-def read_safetensors(source: str | os.PathLike[str]) -> dict[str, torch.Tensor]:
-    """The tensors of one file, of the shards that an index names, or of a folder that holds either."""
-    tensors: dict[str, torch.Tensor] = {}
-    path = Path(source).expanduser()
+def state_dict(source: Source, wanted: Collection[str], key: str | None = None) -> dict[str, Any]:
+    """The dict of tensors under `key`, or else the one that has the most of the `wanted` names."""
+    label = label_of(source)
+    contents = source if isinstance(source, Mapping) else _contents(expanded(source))
+    found = {where: _renamed(state, wanted) for where, state in _state_dicts(contents)}
+    if not found:
+        raise ExportError(f"There is no state dict in {label}.")
+    if key is not None and key not in found:
+        raise ExportError(f"There is no state dict under {key!r} in {label}, but under {list(found)[:9]}.")
+    fit = {where: sum(name in wanted for name in state) for where, state in found.items() if key in (None, where)}
+    most = max(fit.values())
+    best = [where for where in fit if fit[where] == most]
+    if len(best) > 1 and most:
+        raise ExportError(f"Weights that fit stand under {best[:9]} in {label}. Pass one of those dicts.")
+    return found[best[0]]
+
+
+def label_of(source: Source) -> str:
+    if not isinstance(source, str | os.PathLike | Mapping):
+        raise ExportError(f"weights must be the path of a checkpoint or a state dict, not {type(source).__name__}.")
+    return "the given state dict" if isinstance(source, Mapping) else repr(os.fspath(source))
+
+
+def members(path: Path) -> list[zipfile.ZipInfo]:
+    """What a zip archive holds. Empty for any other file."""
+    with regular_file(path).open("rb") as file:
+        if file.read(2) != b"PK":
+            return []
     try:
-        for file in _shards(path):
-            found = _read_shard(file)
-            if twice := found.keys() & tensors.keys():
-                raise ExportError(f"Two files of {str(path)!r} hold {min(twice)!r}. Name one file, or an index.")
-            tensors |= found
-    except OSError as error:
-        raise ExportError(f"Cannot read {str(error.filename or path)!r}: {error.strerror or error}.") from error
-    return tensors
+        with zipfile.ZipFile(path) as archive:
+            found = archive.infolist()
+    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
+        raise ExportError(f"{str(path)!r} is cut short or damaged.") from None
+    if sum(member.file_size for member in found) > path.stat().st_size + _MOST_INFLATION:
+        raise ExportError(f"{str(path)!r} would grow by over 2 GB when it is unpacked. Save it without compression.")
+    return found
 
 
-def _shards(path: Path) -> list[Path]:
-    if path.is_dir():
-        indexes = sorted(path.glob("*.safetensors.index.json"))
-        if len(indexes) > 1:
-            raise ExportError(f"{str(path)!r} holds several checkpoints. Name one of {[x.name for x in indexes]}.")
-        if found := _shards(indexes[0]) if indexes else sorted(path.glob("*.safetensors")):
-            return found
-        raise ExportError(f"{str(path)!r} holds no .safetensors file.")
-    if path.suffix != ".json":
-        return [path]
-    try:
-        with path.open("rb") as file:
-            names = sorted(map(Path, set(json.loads(file.read(_LARGEST_HEADER))["weight_map"].values())))
-    except _MALFORMED as error:
-        raise ExportError(f"{str(path)!r} is not an index of safetensors files, with a weight_map.") from error
-    for name in names:
-        if name.anchor or ".." in name.parts:
-            raise ExportError(f"{str(path)!r} names {str(name)!r}, which is outside its folder.")
-    return [path.parent / name for name in names]
+def program_kind(archive: list[zipfile.ZipInfo]) -> str | None:
+    names = {member.filename.rpartition("/")[2] for member in archive}
+    if "constants.pkl" in names:
+        return "TorchScript"
+    return "ExportedProgram" if names & {"archive_format", "serialized_exported_program.json"} else None
 
 
-def _read_shard(path: Path) -> dict[str, torch.Tensor]:
-    if path.exists() and not path.is_file():
-        raise ExportError(f"{str(path)!r} is not a regular file.")
-    with path.open("rb") as file:
+def unpickled(source: Path | IO[bytes], label: str, mmap: bool = False) -> Any:
+    with failing_as(f"Cannot read {label}"):
         try:
-            length = int.from_bytes(file.read(8), "little")
-            if length > _LARGEST_HEADER:
-                raise ValueError
-            header = json.loads(file.read(length))
-            header.pop("__metadata__", None)
-            contents = _mapped(file)
-            return {name: _entry(contents, 8 + length, name, entry) for name, entry in header.items()}
-        except _MALFORMED as error:
-            raise ExportError(f"{str(path)!r} is not a safetensors file, or is cut short.") from error
+            return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
+        except (pickle.UnpicklingError, EOFError, LookupError) as error:
+            if named := re.search(r"GLOBAL (\S+)", str(error)):
+                raise ExportError(
+                    f"{label} holds a pickled {named[1]}, and loading that could run code. "
+                    "Save only tensors, as with torch.save(model.state_dict(), path) or safetensors."
+                ) from None
+            raise ExportError(f"{label} is neither safetensors nor a file from torch.save, or it is damaged.") from None
 
 
-def _entry(contents: mmap.mmap, base: int, name: str, entry: dict[str, Any]) -> torch.Tensor:
-    if entry["dtype"] not in _DTYPES:
-        raise ExportError(f"The checkpoint holds {name!r} as {entry['dtype']}, which cannot be read.")
-    dtype, shape, (start, end) = _DTYPES[entry["dtype"]], entry["shape"], entry["data_offsets"]
-    if not 0 <= start <= end or end - start != math.prod(shape) * dtype.itemsize:
-        raise ValueError
-    return _tensor(contents, base + start, dtype, shape)
+def _contents(path: Path) -> Any:
+    """The tensors are mapped, so they take memory only as they are read."""
+    if os.path.isdir(path) or path.suffix in (".json", ".safetensors") or is_safetensors(path):
+        return read_safetensors(path)
+    if kind := program_kind(archive := members(path)):
+        raise ExportError(f"{str(path)!r} is a whole {kind} model and not weights. Export that model itself.")
+    # PyTorch would map a compressed member as it is, and take those bytes for the weights.
+    stored = {member.compress_type for member in archive} == {zipfile.ZIP_STORED}
+    return unpickled(path, repr(str(path)), mmap=stored)
 
 
-def _mapped(file: IO[bytes]) -> mmap.mmap:
-    """Writes stay in this process, and never reach the file."""
-    if sys.platform == "linux":
-        return mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _MAP_NORESERVE)
-    return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+def _state_dicts(contents: Any) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each dict of tensors, with the dotted keys that lead to it."""
+    level: dict[int, tuple[str, Any]] = {0: ("", contents)}
+    for _ in range(_DEEPEST):
+        found = [(key, x) for key, x in level.values() if isinstance(x, Mapping)]
+        for key, x in found:
+            if all(isinstance(name, str) for name in x) and any(isinstance(y, torch.Tensor) for y in x.values()):
+                yield key, x
+        level = {id(y): (f"{key}.{name}".removeprefix("."), y) for key, x in found for name, y in x.items()}
 
 
-def _tensor(contents: mmap.mmap, offset: int, dtype: torch.dtype, shape: Any) -> torch.Tensor:
-    if count := math.prod(shape):
-        return torch.frombuffer(contents, dtype=dtype, count=count, offset=offset).view(shape)
-    return torch.empty(shape, dtype=dtype, device="cpu")
-
-
-def converted(tensors: list[tuple[torch.Tensor, torch.dtype]]) -> list[torch.Tensor]:
-    """Each tensor in its dtype, aligned. Those that change are kept in a nameless temporary file."""
-    results = [tensor for tensor, _ in tensors]
-    changed = [n for n, (x, dtype) in enumerate(tensors) if x.dtype is not dtype or x.data_ptr() % x.itemsize]
-    if not changed:
-        return results
-    offsets = []
-    try:
-        with tempfile.TemporaryFile() as file:
-            for tensor, dtype in (tensors[n] for n in changed):
-                file.write(bytes(_ALIGNMENT - file.tell() % _ALIGNMENT))
-                offsets.append(file.tell())
-                for piece in tensor.reshape(-1).split(_PIECE):
-                    aligned = piece.view(torch.uint8).clone().view(piece.dtype)
-                    file.write(aligned.to("cpu", dtype).view(torch.uint8).numpy().data)
-            file.flush()
-            contents = _mapped(file)
-    except OSError as error:
-        raise ExportError(
-            f"Cannot convert the weights to the model's dtypes in the temporary folder: {error.strerror or error}. "
-            "Set TMPDIR to another folder, or build the model in the checkpoint's dtype."
-        ) from error
-    for n, offset in zip(changed, offsets, strict=True):
-        results[n] = _tensor(contents, offset, tensors[n][1], results[n].shape)
-    return results
+def _renamed(state: Mapping[str, Any], wanted: Collection[str]) -> dict[str, Any]:
+    """Under the model's names, if the two differ only by wrappers or by one prefix, such as Lightning's `model.`."""
+    by_bare_name = {_WRAPPERS.sub("", name): name for name in wanted}
+    bare = {name: _WRAPPERS.sub("", name) for name in state}
+    prefix = next(iter(bare.values())).partition(".")[0] + "."
+    if by_bare_name.keys().isdisjoint(bare.values()) and all(name.startswith(prefix) for name in bare.values()):
+        bare = {name: short.removeprefix(prefix) for name, short in bare.items()}
+    renamed = {name if name in wanted else by_bare_name.get(bare[name], name): x for name, x in state.items()}
+    return renamed if len(renamed) == len(state) else dict(state)

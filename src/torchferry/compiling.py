@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
-import inspect
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,14 +15,14 @@ import torch
 
 from torchferry import files, trees
 from torchferry.capture.programs import borrow
+from torchferry.checkpoints import Source
 from torchferry.errors import ExportError
-from torchferry.exporting import export
 from torchferry.graph import Graph
-from torchferry.options import Options, checked_options
+from torchferry.options import checked_options
 from torchferry.pipeline import Pipeline, exclusively
 from torchferry.verify import Verification
 from torchferry.verify.runtime import as_real
-from torchferry.weights import Source, Weights
+from torchferry.weights import Weights
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -134,8 +132,7 @@ def to_tvm(
     Raises:
         ExportError: With every blocker, its line and its remedy. An existing file stays as it was.
     """
-    given = {name: parameter.default for name, parameter in inspect.signature(export).parameters.items()} | locals()
-    options = checked_options({field.name: given[field.name] for field in fields(Options)}, {})
+    options = checked_options(locals())
     if importlib.util.find_spec("tvm") is None:
         raise ExportError("to_tvm needs Apache TVM. Install it with: pip install 'torchferry[tvm]'")
     from torchferry.targets.tvm import runs_here, target_of
@@ -146,7 +143,9 @@ def to_tvm(
     borrowed.checkpoint = None if weights is None else Weights(model, weights)
     with exclusively(), borrowed:
         pipeline = Pipeline(borrowed, call, options)
-        program, found = pipeline.deliver(lambda: contextlib.nullcontext(Compiled(pipeline, target)), verify=verify)
+        program, found = pipeline.deliver(
+            lambda: contextlib.nullcontext(Compiled(pipeline, target)), verify=options.verify
+        )
     if found and not runs_here(target):
         found.notes.append("This CPU cannot run the target's code, so the same graph was verified as compiled for it.")
     program.verification = found

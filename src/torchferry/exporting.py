@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from torchferry import files
 from torchferry.capture.programs import borrow
-from torchferry.options import Options, checked_options
+from torchferry.checkpoints import Source
+from torchferry.errors import printable
+from torchferry.options import checked_options
 from torchferry.pipeline import Pipeline, exclusively
 from torchferry.result import Export
 from torchferry.saving import save
-from torchferry.weights import Source, Weights
+from torchferry.weights import Weights
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -69,25 +70,24 @@ def export(
         verify: Compare the file, run in ONNX Runtime, with the model at several sizes.
         verify_inputs: More arguments to verify on, each given like `args`.
         source_lines: Put the file and line of the user's code in each node's doc string.
-        weights: Safetensors (a file, an index or a folder) or a state dict, to export in place of the model's own
-            weights. They are mapped, not loaded, and the model may be on the meta device.
+        weights: Safetensors (a file, an index or a folder), a file from torch.save or a state dict, to export in
+            place of the model's own weights. They are mapped, not loaded, and the model may be on the meta device.
         custom_translation_table: Translations for this export, by operator; see docs/custom-operators.md.
         custom_opsets: The version of each custom domain. The default is 1.
         custom_op_libraries: Shared libraries with ONNX Runtime kernels for custom operators, for verification.
         operator_export_type: With ONNX_ATEN_FALLBACK, an operator with no ONNX form becomes an ATen node.
-        **others: The rest of `torch.onnx.export`'s arguments; see docs/export.md.
+        **others: The rest of `torch.onnx.export`'s arguments; see docs/migrating.md.
 
     Raises:
         ExportError: With every blocker, its line and its remedy. An existing file stays as it was.
     """
-    given = locals()
-    options = checked_options({field.name: given[field.name] for field in fields(Options)}, others)
+    options = checked_options(locals(), **others)
     files.path_of(f)
     borrowed, call = borrow(model, args, kwargs)
     borrowed.checkpoint = None if weights is None else Weights(model, weights)
     with exclusively(), borrowed:
         pipeline = Pipeline(borrowed, call, options)
-        result = Export(*save(pipeline, f, options.opset_version, external_data=external_data, verify=verify))
+        result = Export(*save(pipeline, f, options.opset_version, external_data=external_data, verify=options.verify))
     if verbose:
-        print(result, result.verification or "Not verified.", sep="\n")
+        print(printable(f"{result}\n{result.verification or 'Not verified.'}"))
     return result

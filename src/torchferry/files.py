@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import io
 import mmap
 import os
@@ -11,10 +12,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeAlias
 
-from torchferry.errors import ExportError
+from torchferry.errors import ExportError, WrongArgument, is_text
+from torchferry.paths import expanded
 from torchferry.targets.onnx import wire
 
 Destination: TypeAlias = str | os.PathLike[str] | IO[bytes] | None
@@ -26,21 +29,35 @@ _OWNER = "destination"  # A file in each staging folder, with the name of the mo
 _LONGEST_WAIT = 5  # Seconds. Another program may hold a lock on the user's folder for good.
 
 
+@dataclass
+class Together(os.PathLike[str]):
+    """A path for one of several files that belong together. None is put in place until `held` ends without an error."""
+
+    path: Path
+    held: contextlib.ExitStack
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
 def path_of(destination: Any) -> Path | None:
     """The regular file that a destination names, or None for a file object or no destination."""
     if isinstance(destination, str | bytes | os.PathLike):
-        path = Path(os.fsdecode(destination)).expanduser().resolve()
-        if not path.parent.is_dir():
-            raise ExportError(f"Cannot write {str(path)!r}: its folder does not exist.")
-        if str(path).encode(errors="ignore").decode() != str(path):
-            raise ExportError(f"Cannot write {str(path)!r}: ONNX needs a path that is valid UTF-8.")
-        if path.exists() and not path.is_file():
-            raise ExportError(
-                f"Cannot write {str(path)!r}: it is a folder or a device. Name a file, or pass a file object."
-            )
-        return path
+        text = os.fsdecode(destination)
+        real = text if "\0" in text else os.path.realpath(expanded(text))
+        if not is_text(real):
+            raise WrongArgument(f"Cannot write {real!r}: ONNX needs a path that is valid UTF-8.")
+        if text.endswith(("/", os.sep)) or (os.path.lexists(real) and not os.path.isfile(real)):
+            raise WrongArgument(f"Cannot write {text!r}: it is a folder or a device. Name a file.")
+        if not os.path.isdir(folder := os.path.dirname(real)):
+            raise WrongArgument(f"Cannot write {real!r}: its folder does not exist.")
+        if not os.access(folder, os.W_OK):
+            raise WrongArgument(f"Cannot write {real!r}: its folder is read-only.")
+        return Path(real)
     if destination is not None and (isinstance(destination, io.TextIOBase) or not hasattr(destination, "write")):
-        raise ExportError(f"f must be a path or a file opened with 'wb', not {type(destination).__name__}.")
+        raise WrongArgument(f"f must be a path or a file opened with 'wb', not {type(destination).__name__}.")
+    if getattr(destination, "closed", False):
+        raise WrongArgument("f is a file that has been closed.")
     return None
 
 
@@ -67,6 +84,14 @@ def scratch(beside: Path | None = None) -> Iterator[Path]:
 @contextlib.contextmanager
 def staged(destination: Destination, redirect: Redirect | None = None) -> Iterator[Path]:
     """Yield a path in a new folder. If no error comes, what was written there goes to the destination."""
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context(_staged(destination, redirect))
+        if isinstance(destination, Together):
+            destination.held.push(stack.pop_all())
+
+
+@contextlib.contextmanager
+def _staged(destination: Destination, redirect: Redirect | None) -> Iterator[Path]:
     path = path_of(destination)
     what = repr(str(path)) if path else f"a draft of the model in {tempfile.gettempdir()!r}"
     try:
@@ -77,10 +102,18 @@ def staged(destination: Destination, redirect: Redirect | None = None) -> Iterat
                 _commit(draft, path, redirect)
             elif destination is not None:
                 what = "the model to f"
-                with draft.open("rb") as source:
-                    shutil.copyfileobj(source, destination)  # type: ignore[arg-type]
+                _copy(draft, destination)
     except OSError as error:
         raise ExportError(f"Cannot write {what}: {error.strerror or error}.") from error
+
+
+def _copy(draft: Path, file: Any) -> None:
+    with draft.open("rb") as source:
+        while piece := source.read(2**20):
+            # An unbuffered file on a full disk takes a part, and raises an error only at the next write.
+            while (taken := file.write(piece)) is not None and 0 < taken < len(piece):
+                piece = piece[taken:]
+    getattr(file, "flush", lambda: None)()
 
 
 def _commit(draft: Path, path: Path, redirect: Redirect | None) -> None:
@@ -88,7 +121,7 @@ def _commit(draft: Path, path: Path, redirect: Redirect | None) -> None:
     moves = [(file, path.with_name(file.name)) for file in sorted(draft.parent.iterdir(), key=draft.__eq__)]
     for _, target in moves:
         if target.is_dir():
-            raise ExportError(f"Cannot write {str(target)!r}: it is a folder.")
+            raise OSError(errno.EISDIR, f"{target.name!r} is a folder")
     paired = data_file(draft).exists()
     if redirect and paired and _refers(path, data_file(path).name):
         # Two files cannot be renamed at once, so a model that reads a copy of the new data stands in meanwhile.

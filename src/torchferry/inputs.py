@@ -2,36 +2,45 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from torchferry import trees
-from torchferry.errors import ExportError
+from torchferry.errors import WrongArgument, is_text
 from torchferry.graph import Dim, Shape, dims
 from torchferry.graph.dims import Symbol
 
+_PLAIN = (int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, slice, range)
+
 
 class RecordedAxis(NamedTuple):
-    """An axis that an ExportedProgram made dynamic. Its size is `scale * root + offset`."""
+    """A dynamic axis, as the user or an ExportedProgram declares it. Its size is `scale * root + offset`."""
 
-    root: str  # The same for all axes that are tied together.
+    root: Hashable  # The same for all axes that are tied together.
     name: str  # The user's name for the root, where it is known.
-    low: int
-    high: int | None
-    scale: int
-    offset: int
+    low: int = 0
+    high: int | None = None
+    scale: int = 1
+    offset: int = 0
+    optional: bool = False  # From Dim.AUTO.
+
+
+Declared = dict[tuple[str, int], RecordedAxis]  # By input name and axis.
 
 
 class Call:
     """Arguments for the model. Its tensors come in the order of the function's parameters."""
 
     def __init__(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any] | None) -> None:
+        if not isinstance(kwargs, Mapping | None):
+            raise WrongArgument(f"kwargs must be a dict, not {type(kwargs).__name__}.")
         signature = _signature(function)
         args, kwargs = args if isinstance(args, tuple) else (args,), dict(kwargs or {})
         if isinstance(args[0] if args else None, list) and len(args) == 1 and not _binds(signature, args, kwargs):
@@ -41,16 +50,16 @@ class Call:
         try:
             signature.bind(*args, **kwargs)
         except TypeError as error:
-            raise ExportError(f"args and kwargs do not fit the model's signature {signature}: {error}.") from None
-        names = _positional_names(signature, len(args))
+            raise WrongArgument(f"args and kwargs do not fit the model's signature {signature}: {error}.") from None
+        taken = set(kwargs)
+        names = [_fresh(name, taken) for name in _positional_names(signature, len(args))]
         order = {name: place for place, name in enumerate(signature.parameters)}
         keywords = sorted(kwargs, key=lambda name: order.get(name, len(order)))
-        self.signature, self.positional = signature, len(args)
+        self.function, self.signature, self.positional = function, signature, len(args)
         self.arguments: dict[str, Any] = dict(zip(names, args, strict=True)) | {k: kwargs[k] for k in keywords}
-        leaves = trees.leaves(self.arguments)
-        found = [(path, leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
-        self.constants = {path: leaf for path, leaf in leaves if isinstance(leaf, bool | int | float | str)}
+        found = [(path, leaf) for path, leaf in trees.leaves(self.arguments) if isinstance(leaf, torch.Tensor)]
         self.paths = [path for path, _ in found]
+        self.names = [trees.name_of(path, "") for path in self.paths]
         self.tensors = [tensor.detach() for _, tensor in found]
         self.recorded_axes: list[dict[int, RecordedAxis]] | None = None  # By tensor, if the model has its own.
 
@@ -60,6 +69,31 @@ class Call:
         filled = trees.map_leaves(lambda _, x: next(supply) if isinstance(x, torch.Tensor) else x, self.arguments)
         items = list(filled.items())
         return function(*(value for _, value in items[: self.positional]), **dict(items[self.positional :]))
+
+    def like(self, label: str, args: Any, kwargs: Mapping[str, Any] | None) -> Call:
+        """Another call, which may differ only in its tensors. What it leaves out is as in this one."""
+        other = Call(self.function, args, kwargs)
+        if other.paths != self.paths:
+            raise WrongArgument(f"{label} has the tensors {other.names}, but the example has {self.names}.")
+        fixed = {name: p.default for name, p in self.signature.parameters.items() if p.default is not p.empty}
+        fixed |= self.arguments
+        for name, value in other.arguments.items():
+            if name not in fixed:
+                raise WrongArgument(f"{label} gives {name}, which the example did not.")
+            given, own = _constants(name, value), _constants(name, fixed[name])
+            for path in own | given:
+                if (a := given.get(path)) != (b := own.get(path)) and repr(a) != repr(b):  # NaN equals nothing.
+                    where = trees.name_of(path, "")
+                    raise WrongArgument(f"{label} gives {where} as {a!r}, but the export fixed it at {b!r}.")
+        return other
+
+
+def _constants(name: str, argument: Any) -> dict[trees.Path, Any]:
+    """The values in it that can be compared."""
+    leaves = (
+        (path, x) for path, x in trees.leaves(argument, (name,)) if isinstance(x, (*_PLAIN, np.ndarray, np.generic))
+    )
+    return {path: x.tolist() if isinstance(x, np.ndarray | np.generic) else x for path, x in leaves}
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
@@ -97,15 +131,19 @@ def _positional_names(signature: inspect.Signature, count: int) -> list[str]:
 def port_names(option: str, given: Sequence[str], defaults: Sequence[str], taken: Sequence[str] = ()) -> list[str]:
     """The user's names first, then the defaults made unique."""
     if len(given) > len(defaults):
-        raise ExportError(f"{option} has {len(given)} names, but the model has {len(defaults)}: {list(defaults)}.")
-    names = list(given)
-    used = {*taken, *names}
-    for name in defaults[len(given) :]:
-        while name in used:
-            name += "_"
-        used.add(name)
-        names.append(name)
+        raise WrongArgument(f"{option} has {len(given)} names, but the model has {len(defaults)}: {list(defaults)}.")
+    used = {*taken, *given}
+    names = [*given, *(_fresh(name or "input", used) for name in defaults[len(given) :])]
+    if odd := [name for name in names if not is_text(name)]:
+        raise WrongArgument(f"{odd[0]!r} is not text that ONNX can hold. Give another name in {option}.")
     return names
+
+
+def _fresh(name: str, used: set[str]) -> str:
+    while name in used:
+        name += "_"
+    used.add(name)
+    return name
 
 
 @dataclass
@@ -123,69 +161,88 @@ class Axes:
 
 
 def declare_axes(call: Call, names: Sequence[str], dynamic_shapes: Any, dynamic_axes: Mapping[str, Any]) -> Axes:
-    specs = _told_apart(dict(zip(names, call.tensors, strict=True)), dynamic_axes)
+    tensors = dict(zip(names, call.tensors, strict=True))
+    specs = dynamic_axes
     if dynamic_shapes is not None:
-        by_path = _match_arguments(call, names, dynamic_shapes)
-        specs = {name: by_path.get(path) for name, path in zip(names, call.paths, strict=True)}
-    if call.recorded_axes is not None:
-        specs = _recorded_specs(call, names, specs)
-    axes = Axes([], {}, set())
-    symbols: dict[str, Symbol] = {}
-    for name, tensor in zip(names, call.tensors, strict=True):
-        shape: list[Dim] = list(tensor.shape)
-        for axis, spec in _by_axis(name, tensor, specs.get(name)).items():
-            shape[axis] = _size(
-                spec, f"axis {axis} of {name!r}", f"{name}_dim{axis}", tensor.shape[axis], axes, symbols
-            )
-        axes.shapes.append(tuple(shape))
-    return axes
-
-
-def _told_apart(tensors: Mapping[str, torch.Tensor], dynamic_axes: Mapping[str, Any]) -> dict[str, Any]:
-    """In `dynamic_axes` a name is only a label, so one that stands for two sizes becomes two."""
+        specs = dict(zip(names, map(_match_arguments(call, names, dynamic_shapes).get, call.paths), strict=True))
+    declared: Declared = {}
     sizes: dict[str, int] = {}
-    specs: dict[str, Any] = {}
-    for name in filter(dynamic_axes.__contains__, tensors):
-        specs[name] = _by_axis(name, tensors[name], dynamic_axes[name])
-        for axis, label in specs[name].items():
-            size = tensors[name].shape[axis]
-            if isinstance(label, str) and sizes.setdefault(label, size) != size:
-                specs[name][axis] = f"{label}_{name}_{axis}"
-    return specs
+    for name, tensor in tensors.items():
+        for axis, spec in _by_axis(name, tensor, specs.get(name)).items():
+            size = tensor.shape[axis]
+            if dynamic_shapes is None and isinstance(spec, str) and sizes.setdefault(spec, size) != size:
+                # In `dynamic_axes` a name is only a label, so one that stands for two sizes becomes two.
+                declared[name, axis] = RecordedAxis((name, axis), f"{spec}_{name}_{axis}")
+            elif entry := _entry(spec, name, axis, size):
+                declared[name, axis] = entry
+    if call.recorded_axes is not None:
+        declared = _renamed(dict(zip(names, call.recorded_axes, strict=True)), declared, tensors)
+    return _symbolic(tensors, declared)
 
 
-def _recorded_specs(call: Call, names: Sequence[str], given: Mapping[str, Any]) -> dict[str, Any]:
-    """A program keeps its dynamic axes. What the user gives can only name them."""
-    recorded = dict(zip(names, call.recorded_axes or (), strict=True))
-    labels: dict[str, str] = {}
-    for name, tensor in zip(names, call.tensors, strict=True):
-        for axis, spec in _by_axis(name, tensor, given.get(name)).items():
-            label = _label(spec)
-            own = recorded[name].get(axis)
-            if own and label and (hasattr(spec, "root") or (own.scale, own.offset) == (1, 0)):
-                labels.setdefault(own.root, label)
-            elif not own and (label or _hint(spec) == "DYNAMIC"):
-                raise ExportError(
-                    f"The ExportedProgram holds axis {axis} of {name!r} at {tensor.shape[axis]}. "
-                    "Make it dynamic in torch.export.export, or export the model itself."
-                )
-
-    def spec_of(axis: RecordedAxis, default_name: str) -> Any:
-        root = SimpleNamespace(min=axis.low, max=axis.high)
-        root.__name__ = labels.setdefault(axis.root, axis.name or default_name)
-        return SimpleNamespace(root=root, fn=lambda size: axis.scale * size + axis.offset)
-
-    return {name: {at: spec_of(x, f"{name}_dim{at}") for at, x in axes.items()} for name, axes in recorded.items()}
-
-
-def _hint(spec: Any) -> str:
-    """Which of Dim.AUTO, Dim.DYNAMIC and Dim.STATIC it is, if any."""
-    return getattr(getattr(spec, "type", None), "name", "")
-
-
-def _label(spec: Any) -> str:
+def _entry(spec: Any, name: str, axis: int, example: int) -> RecordedAxis | None:
+    """Read None, an int, a name, or any kind of torch.export.Dim. A root that the user named is that name."""
+    hint = getattr(getattr(spec, "type", None), "name", "")  # Of Dim.AUTO, Dim.DYNAMIC and Dim.STATIC.
+    if spec is None or hint == "STATIC" or (isinstance(spec, int) and spec == example):
+        return None
     root = getattr(spec, "root", spec)
-    return root if isinstance(root, str) else getattr(root, "__name__", "")
+    label = root if isinstance(root, str) else getattr(root, "__name__", "")
+    if not label and not hint:
+        raise WrongArgument(f"{spec!r} is not a name or a Dim for axis {axis} of {name!r}, whose size is {example}.")
+    low, high = getattr(root, "min", None) or 0, getattr(root, "max", None)
+    offset, scale = (spec.fn(0), spec.fn(1) - spec.fn(0)) if root is not spec else (0, 1)
+    return RecordedAxis(label or (name, axis), label, low, high, scale, offset, hint == "AUTO")
+
+
+def _renamed(
+    recorded: Mapping[str, Mapping[int, RecordedAxis]], given: Declared, tensors: Mapping[str, torch.Tensor]
+) -> Declared:
+    """A program keeps its dynamic axes. What the user gives can only name them."""
+    labels: dict[Hashable, str] = {}
+    for (name, axis), entry in given.items():
+        own = recorded[name].get(axis)
+        if not own and not entry.optional:
+            raise WrongArgument(
+                f"The ExportedProgram holds axis {axis} of {name!r} at {tensors[name].shape[axis]}. "
+                "Make it dynamic in torch.export.export, or export the model itself."
+            )
+        # A plain name for a size such as `2 * n` is no name for its root.
+        if own and entry.name and ((entry.scale, entry.offset) != (1, 0) or (own.scale, own.offset) == (1, 0)):
+            labels.setdefault(own.root, entry.name)
+    return {
+        (name, axis): own._replace(root=labels.get(own.root, (own.root,)), name=labels.get(own.root, own.name))
+        for name, axes in recorded.items()
+        for axis, own in axes.items()
+    }
+
+
+def _symbolic(tensors: Mapping[str, torch.Tensor], declared: Declared) -> Axes:
+    """One symbol for each root. A name that we make up never ties an axis to one of the user's."""
+    axes = Axes([], {}, set())
+    shapes: dict[str, list[Dim]] = {name: list(tensor.shape) for name, tensor in tensors.items()}
+    used = {x.name for x in declared.values() if x.root == x.name}
+    symbols: dict[Hashable, Symbol] = {}
+    for (name, axis), x in declared.items():
+        if x.root not in symbols:
+            symbols[x.root] = Symbol(x.name if x.root == x.name else _fresh(x.name or f"{name}_dim{axis}", used))
+        symbol, example, where = symbols[x.root], tensors[name].shape[axis], f"axis {axis} of {name!r}"
+        symbol.low = max(symbol.low, x.low)
+        symbol.high = min(symbol.high, x.high if isinstance(x.high, int) else math.inf)
+        shapes[name][axis] = size = symbol.expr * x.scale + x.offset
+        value, left_over = divmod(example - x.offset, x.scale)
+        if left_over or not symbol.low <= value <= symbol.high:
+            raise WrongArgument(
+                f"The example size {example} at {where} is not {size} "
+                f"with {symbol.name} in [{symbol.low}, {symbol.high}]."
+            )
+        if axes.example.setdefault(symbol, value) != value:
+            raise WrongArgument(
+                f"{symbol.name!r} is {value} at {where}, but {axes.example[symbol]} earlier. Name the two axes apart."
+            )
+        if x.optional:
+            axes.optional.add(symbol)
+    axes.shapes = list(map(tuple, shapes.values()))
+    return axes
 
 
 def _match_arguments(call: Call, names: Sequence[str], spec: Any) -> dict[trees.Path, Any]:
@@ -211,14 +268,14 @@ def _match_arguments(call: Call, names: Sequence[str], spec: Any) -> dict[trees.
             return
         given = trees.branch_of(part)
         if given is None:
-            raise ExportError(f"{where} must mirror the arguments, but it is {part!r}.")
+            raise WrongArgument(f"{where} must mirror the arguments, but it is {part!r}.")
         parts = dict(zip(given.keys, given.children, strict=True))
         if isinstance(part, list | tuple):
             if len(part) != len(branch.keys):
-                raise ExportError(f"{where} has {len(part)} entries for {len(branch.keys)} values: {branch.keys}.")
+                raise WrongArgument(f"{where} has {len(part)} entries for {len(branch.keys)} values: {branch.keys}.")
             parts = dict(zip(branch.keys, part, strict=True))
-        if unknown := [key for key in parts if key not in branch.keys]:
-            raise ExportError(f"{where} names {unknown[0]!r}, which is not among {branch.keys}.")
+        if unknown := parts.keys() - set(branch.keys):
+            raise WrongArgument(f"{where} names {min(unknown, key=str)!r}, which is not among {branch.keys}.")
         for key, child in zip(branch.keys, branch.children, strict=True):
             match((*path, key), child, parts.get(key))
 
@@ -230,7 +287,7 @@ def _by_axis(name: str, tensor: torch.Tensor, spec: Any) -> dict[int, Any]:
     if isinstance(spec, list | tuple) and len(spec) == tensor.ndim:
         return dict(enumerate(spec))
     if not isinstance(spec, Mapping | None):
-        raise ExportError(
+        raise WrongArgument(
             f"Give {name!r} a dict of axes, or one entry for each of its {tensor.ndim} axes, not {spec!r}."
         )
     return {axis_index(name, axis, tensor.ndim): part for axis, part in (spec or {}).items()}
@@ -238,34 +295,5 @@ def _by_axis(name: str, tensor: torch.Tensor, spec: Any) -> dict[int, Any]:
 
 def axis_index(name: str, axis: Any, rank: int) -> int:
     if not isinstance(axis, int) or not -rank <= axis < rank:
-        raise ExportError(f"{name!r} has {rank} axes, so it has no axis {axis!r} to make dynamic.")
+        raise WrongArgument(f"{name!r} has {rank} axes, so it has no axis {axis!r} to make dynamic.")
     return axis % rank
-
-
-def _size(spec: Any, where: str, default_name: str, example: int, axes: Axes, symbols: dict[str, Symbol]) -> Dim:
-    """Read one axis's entry: None, an int, a name, or any kind of torch.export.Dim."""
-    hint = _hint(spec)
-    if spec is None or hint == "STATIC" or (isinstance(spec, int) and spec == example):
-        return example
-    root = getattr(spec, "root", spec)
-    name = default_name if hint else _label(spec)
-    if not name:
-        raise ExportError(f"{spec!r} is not a name or a Dim for {where}, whose example size is {example}.")
-    symbol = symbols.setdefault(name, Symbol(name))
-    low, high = getattr(root, "min", None), getattr(root, "max", None)
-    symbol.low = max(symbol.low, low or 0)
-    symbol.high = min(symbol.high, high if isinstance(high, int) else math.inf)
-    offset, scale = (spec.fn(0), spec.fn(1) - spec.fn(0)) if root is not spec else (0, 1)
-    value, left_over = divmod(example - offset, scale)
-    size = symbol.expr * scale + offset
-    if left_over or not symbol.low <= value <= symbol.high:
-        raise ExportError(
-            f"The example size {example} at {where} is not {size} with {name} in [{symbol.low}, {symbol.high}]."
-        )
-    if axes.example.setdefault(symbol, value) != value:
-        raise ExportError(
-            f"{name!r} is {value} at {where}, but {axes.example[symbol]} earlier. Name the two axes apart."
-        )
-    if hint == "AUTO":
-        axes.optional.add(symbol)
-    return size

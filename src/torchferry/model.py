@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import operator
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -156,7 +157,22 @@ def _set_mode(root: nn.Module, training: bool, modules: list[nn.Module]) -> None
 
 
 def _refill(containers: list[tuple[Any, Any]]) -> None:
+    """Another thread may be running the model, so what has not changed is never taken out."""
     for container, contents in containers:
-        if container or contents:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(contents)
+        if not container and not contents:
+            continue
+        if isinstance(container, set):
+            container ^= container ^ contents
+        elif isinstance(container, list):
+            container[:] = contents
+        elif not (_same(container, contents) and _same(container.values(), contents.values())):
+            for key in container.keys() - contents.keys():
+                del container[key]
+            if not _same(container, contents):  # A key has gone or moved, and the order counts.
+                container.clear()
+            for key, value in contents.items():
+                container[key] = value
+
+
+def _same(now: Collection[Any], before: Collection[Any]) -> bool:
+    return len(now) == len(before) and all(map(operator.is_, now, before))

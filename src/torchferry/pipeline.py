@@ -13,14 +13,14 @@ import torch
 from torchferry import torch_private, trees
 from torchferry.capture import capture
 from torchferry.capture.conditions import Condition
-from torchferry.errors import Blocker, ExportError
+from torchferry.errors import Blocker, ExportError, suggestion
 from torchferry.graph import DType, Graph, dims
 from torchferry.graph.dims import Symbol
 from torchferry.heap import young_collections_only
 from torchferry.inputs import Call, axis_index, declare_axes, port_names
 from torchferry.model import Model
 from torchferry.optimize import optimize
-from torchferry.options import Options, suggestion
+from torchferry.options import Options
 from torchferry.verify import Verification, Verifier
 from torchferry.verify.verifier import Runner
 
@@ -53,7 +53,7 @@ class Pipeline:
 
     def __init__(self, model: Model, call: Call, options: Options) -> None:
         self.model, self.call, self.options = model, call, options
-        self.input_names = port_names("input_names", options.input_names, _names(call.paths, ""), options.output_names)
+        self.input_names = port_names("input_names", options.input_names, call.names, options.output_names)
         self.axes = declare_axes(call, self.input_names, options.dynamic_shapes, options.dynamic_axes)
         self.extra_inputs = [
             self.tensors_of(f"verify_inputs[{n}]", args) for n, args in enumerate(options.verify_inputs)
@@ -99,16 +99,7 @@ class Pipeline:
 
     def tensors_of(self, label: str, args: Any, kwargs: Any = None) -> list[torch.Tensor]:
         """The tensors of other arguments, checked against what the export declares."""
-        other = Call(self.model.function, args, kwargs)
-        if other.paths != self.call.paths:
-            raise ExportError(
-                f"{label} has the tensors {_names(other.paths, '')}, but the example has {_names(self.call.paths, '')}."
-            )
-        for path, fixed in self.call.constants.items():
-            if (given := other.constants.get(path, fixed)) != fixed:
-                raise ExportError(
-                    f"{label} gives {_names([path], '')[0]} as {given!r}, but the export fixed it at {fixed!r}."
-                )
+        other = self.call.like(label, args, kwargs)
         sizes: dict[Symbol, dims.Dim] = {}
         for name, tensor, example, shape in zip(
             self.input_names, other.tensors, self.call.tensors, self.axes.shapes, strict=True

@@ -90,7 +90,7 @@ class OnnxModel:
         program = self.program
         if copies:
             program = Program(self._lowered, self._folded | copies, program.opset, self._interface)
-        twin = path.with_name("twin" if path.name != "twin" else "other twin")
+        twin = path.with_name("other twin" if path.name.lower().startswith("twin") else "twin")
         data_name = files.data_file(twin).name
         try:
             _write(writer.Layout(program, source_lines=False, data_name=data_name, elsewhere=self._places), twin)
@@ -101,7 +101,7 @@ class OnnxModel:
                 files.data_file(twin).unlink()
 
     def _loaded(self, path: Path) -> Runner:
-        session = session_of(path, self.program.foreign, self.pipeline.options.custom_op_libraries or ())
+        session = session_of(path, self.program.foreign, self.pipeline.options.custom_op_libraries)
         weights = {name: tensor_of(value) for name, value in self.program.weight_inputs.items()}
         return lambda inputs: session.run(dict(zip(self.pipeline.input_names, inputs, strict=True)) | weights)
 

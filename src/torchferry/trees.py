@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import collections
 import copy
 import dataclasses
 import functools
-import importlib
-import pkgutil
 import types
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable, ValuesView
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from torchferry import torch_private
 from torchferry.errors import ExportError
+from torchferry.plugins import adapter_of
 
 Path = tuple[Any, ...]
 DEEPEST = 64
-_ADAPTERS = "torchferry.hub.containers"
-_OPAQUE = (torch.Tensor, torch.nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType)
+_OPAQUE = (
+    str,
+    types.NoneType,
+    torch.Tensor,
+    torch.nn.Module,
+    type,
+    types.ModuleType,
+    types.FunctionType,
+    types.MethodType,
+)
 _NUMBERS = (bool, int, float, torch.SymBool, torch.SymInt, torch.SymFloat)
 
 
@@ -49,16 +58,9 @@ def name_of(path: Path, stem: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def _adapter_for(kind: type) -> Callable[[Any], Branch | None]:
-    """A module in `hub.containers` that is named after a library says how that library's objects come apart."""
-    for library in dict.fromkeys(str(base.__module__).partition(".")[0] for base in kind.__mro__):
-        if library in _adapted_libraries():
-            return importlib.import_module(f"{_ADAPTERS}.{library}").branch_of
-    return lambda node: None
-
-
-@functools.cache
-def _adapted_libraries() -> set[str]:
-    return {module.name for module in pkgutil.iter_modules(importlib.import_module(_ADAPTERS).__path__)}
+    libraries = (str(base.__module__).partition(".")[0] for base in kind.__mro__)
+    adapter = next(filter(None, map(adapter_of, libraries)), None)
+    return adapter.branch_of if adapter else lambda node: None
 
 
 def branch_of(node: Any) -> Branch | None:
@@ -77,7 +79,7 @@ def branch_of(node: Any) -> Branch | None:
     if dataclasses.is_dataclass(node):
         fields = {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
     else:
-        fields = {name: x for name, x in getattr(node, "__dict__", {}).items() if _holds_tensor(x, {id(node)})}
+        fields = {name: x for name, x in _attributes(node).items() if _holds_tensor(x, {id(node)})}
     return _copied(node, fields, object.__setattr__) if fields else None
 
 
@@ -91,6 +93,17 @@ def _copied(node: Any, parts: dict[Any, Any], assign: Callable[[Any, Any, Any], 
     return Branch(list(parts), list(parts.values()), rebuild)
 
 
+def _attributes(node: Any) -> dict[str, Any]:
+    state: Any = object.__getstate__(node)  # The object's dict, or a pair of that and its slots.
+    return (state[0] or {}) | state[1] if isinstance(state, tuple) else state or {}
+
+
+def _items(node: Any) -> Iterable[Any]:
+    if isinstance(node, list | tuple | collections.deque | set | frozenset | ValuesView):
+        return node
+    return (node if isinstance(node, dict | types.MappingProxyType) else _attributes(node)).values()
+
+
 def _holds_tensor(start: Any, seen: set[int]) -> bool:
     pending = [start]
     while pending:
@@ -99,11 +112,7 @@ def _holds_tensor(start: Any, seen: set[int]) -> bool:
             return True
         if id(node) not in seen and not isinstance(node, _OPAQUE + _NUMBERS):
             seen.add(id(node))
-            pending += (
-                node
-                if isinstance(node, list | tuple)
-                else (node if isinstance(node, dict) else getattr(node, "__dict__", {})).values()
-            )
+            pending += _items(node)
     return False
 
 
@@ -128,6 +137,8 @@ def leaves(node: Any, path: Path = (), whole: Container[Path] = ()) -> list[tupl
     """The lists at the paths in `whole` come as WholeLists."""
     node = WholeList(node) if path in whole else node
     if isinstance(node, WholeList) or (branch := _branch_at(path, node)) is None:
+        if not isinstance(node, torch.Tensor | WholeList) and _holds_tensor(node, set()):
+            raise ExportError(f"Tensors in a {type(node).__name__} cannot be inputs or outputs. Use a list or a dict.")
         return [(path, node)]
     pairs = zip(branch.keys, branch.children, strict=True)
     return [found for key, child in pairs for found in leaves(child, (*path, key), whole)]
@@ -136,7 +147,12 @@ def leaves(node: Any, path: Path = (), whole: Container[Path] = ()) -> list[tupl
 def results(node: Any, whole: Container[Path] = ()) -> list[tuple[Path, Any]]:
     """The leaves that become a graph's outputs: tensors, numbers and lists of dynamic length."""
     kinds = (torch.Tensor, WholeList, *_NUMBERS)
-    return [(path, leaf) for path, leaf in leaves(node, (), whole) if isinstance(leaf, kinds)]
+    found = [(path, torch.tensor(x) if _is_array(x) else x) for path, x in leaves(node, (), whole)]
+    return [(path, leaf) for path, leaf in found if isinstance(leaf, kinds)]
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, complex) or (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc")
 
 
 def first_tensor(output: Any) -> torch.Tensor | None:

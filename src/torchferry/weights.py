@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchferry.checkpoints import converted, read_safetensors
+from torchferry.checkpoints import Source, label_of, state_dict
 from torchferry.errors import Blocker, ExportError
+from torchferry.mapping import converted
 
-Source: TypeAlias = str | os.PathLike[str] | Mapping[str, torch.Tensor]
 _MOST_NAMED = 12
 
 
@@ -39,17 +38,11 @@ def parameters_on_meta() -> Iterator[None]:
 class Weights:
     """A checkpoint, matched to a module's parameters and buffers. Raises ExportError if it does not fit."""
 
-    def __init__(self, model: Any, source: Source) -> None:
+    def __init__(self, model: Any, source: Source, key: str | None = None) -> None:
         module = getattr(model, "__self__", model)
         if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
             raise ExportError("weights= needs an nn.Module or one of its methods. Load them into this model yourself.")
-        if isinstance(source, str | os.PathLike):
-            label, stored = repr(os.fspath(source)), read_safetensors(source)
-        elif isinstance(source, Mapping):
-            label, stored = "the given state dict", {k: x.detach() for k, x in source.items() if torch.is_tensor(x)}
-        else:
-            raise ExportError(f"weights must be a path to safetensors or a state dict, not {type(source).__name__}.")
-        pairs = _matched(module, stored, label)
+        pairs = _matched(module, source, key)
         values = converted([(tensor, own.dtype) for own, tensor in pairs])
         lent = {id(own): _in_place_of(own, value) for (own, _), value in zip(pairs, values, strict=True)}
         self._swaps = [
@@ -59,7 +52,7 @@ class Weights:
             if id(own) in lent
         ]
         self.note = (
-            f"The model and the file both ran on the weights of {label}. "
+            f"The model and the file both ran on the weights of {label_of(source)}. "
             "Their names and shapes fit the model; their values were compared with nothing else."
         )
         if changes := {f"{x.dtype} to {own.dtype}" for own, x in pairs if x.dtype is not own.dtype}:
@@ -84,14 +77,14 @@ def _in_place_of(own: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return nn.Parameter(value, own.requires_grad) if isinstance(own, nn.Parameter) else value
 
 
-def _matched(module: nn.Module, stored: dict[str, torch.Tensor], label: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
+def _matched(module: nn.Module, source: Source, key: str | None) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each of the module's tensors that the checkpoint holds, with that one. A tied tensor needs one of its names."""
     registered = dict(_tensors(module, recurse=True))
     owned = set(map(id, registered.values()))
     state = {name: x for name, x in module.state_dict(keep_vars=True).items() if torch.is_tensor(x)}
     named = registered | state
-    if not stored.keys() & named.keys():
-        stored = {name.removeprefix("module."): x for name, x in stored.items()}
+    label = label_of(source)
+    stored = {name: x.detach() for name, x in state_dict(source, named, key).items() if torch.is_tensor(x)}
     held: dict[int, str] = {}
     unfit = []
     for name in filter(named.__contains__, stored):

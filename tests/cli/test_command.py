@@ -64,6 +64,18 @@ def scatter(x, index):
 def rounded(x):
     return x.to(torch.bfloat16)
 
+def noisy(x):
+    return x + torch.rand_like(x)
+
+def stopped(x):
+    raise KeyboardInterrupt
+
+def constant():
+    return torch.ones(2)
+
+def without_inputs():
+    return constant
+
 def blocked(x):
     return torch.linalg.eig(x)[0].real
 
@@ -245,6 +257,40 @@ def test_a_model_is_cast():
     assert report["files"][0]["outputs"][0]["dtype"] == "float16"
 
 
+def test_options_as_people_type_them(trained, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    torch.save({"Ema": trained.state_dict()}, "w.pt")
+    np.save("x.npy", np.ones((2, 3), np.float32))
+    options = ["--weights=~/w.pt", "--weights_key", "Ema", "--OPSET", " 11", "-i", " '~/x.npy' ", "-i", "(N, 3)"]
+    assert_exports(trained, " ~/my model.py : build() ", *options)
+    report = run("Export", "my model.py:build", "-i", "2X3", "--dtype", "Half", "-o", "~/h.ONNX", "--json").report
+    assert report["files"][0]["inputs"][0]["dtype"] == "float16" and Path("h.ONNX").exists()
+
+
+def test_no_inputs_at_all():
+    run("export", "my model.py:without_inputs", "-o", "m.onnx")
+    assert outputs("m.onnx")["output"].tolist() == [1, 1]
+    run("verify", "my model.py:without_inputs", "m.onnx")
+
+
+def test_an_axis_without_a_name_is_tied_to_no_other():
+    report = run("export", "my model.py:pair", "-i", "x:[?,1]", "-i", "y:[x_dim0]", "-o", "m.onnx", "--json").report
+    assert [port["shape"] for port in report["files"][0]["inputs"]] == [["x_dim0_", 1], ["x_dim0"]]
+
+
+def test_names_stay_on_their_line():
+    name = "[b]\n\x1b\u202e"
+    shown = run("export", "my model.py:double", *X, "--output-name", name, "-o", name).out
+    assert shown.count("[b]\\n\\x1b\\u202e") == 2 and list(outputs(name, x=torch.ones(1, 3))) == [name]
+
+
+def test_ctrl_c_is_reported_and_leaves_nothing():
+    assert (
+        run("export", "my model.py:stopped", *X, "-o", "m.onnx", "--json", code=130).report["status"] == "interrupted"
+    )
+    assert os.listdir() == ["my model.py"]
+
+
 def test_a_tied_weight_is_stored_once():
     model = runpy.run_path("my model.py")["Tied"]()
     model.a.weight.data += 1
@@ -302,6 +348,13 @@ def test_damaged_weights(trained, save):
         (["my model.py:build", *X, "--dtype", "int8"], "--dtype"),
         (["my model.py:build", *X, "-o", "no/m.onnx"], "folder does not exist"),
         (["my model.py:build", *X, "-o", "my model.py"], "would overwrite"),
+        (["my model.py:build", *X, "-o", "out/"], "is a folder"),
+        (["my model.py:build", "-i", "photo.png"], ".npz"),
+        (["my model.py:build", *X, "-w", "~nobody here/w.pt"], "does not exist"),
+        (["my model.py:double", *X, "--output-name", "x"], "twice in --input and --output-name"),
+        (["my model.py:double", *X, "--output-name=a", "--output-name=b"], "--output-name has 2 names"),
+        (["my model.py:constant"], "return it from another function"),
+        (["m" * 5000], "is no file"),
     ],
 )
 def test_a_users_error_is_a_short_message(arguments, cause):
@@ -317,6 +370,7 @@ def test_an_export_that_differs_or_is_blocked_writes_nothing():
 
 def test_check_gives_the_lowest_opset_and_the_blockers():
     assert run("check", "my model.py:build", *X, "--json").report["lowest_opset"] == 9
+    assert run("check", "my model.py:noisy", *X, "--json").report["lowest_opset"] == 9  # The newest opsets refuse it.
     arguments = ["my model.py:rounded", *X]
     lowest = run("check", *arguments, "--json").report["lowest_opset"]
     blocker, *_ = run("check", *arguments, "--opset", lowest - 1, "--json", code=3).report["blockers"]

@@ -14,6 +14,8 @@ from onnx import TensorProto, helper, numpy_helper
 import torchferry
 from torchferry.cli import onnx_file
 
+SOURCE = os.environ | {"PYTHONPATH": os.path.dirname(torchferry.__path__[0])}
+
 
 def port(name, shape=("batch", 3, None), dtype=TensorProto.FLOAT):
     return helper.make_tensor_value_info(name, dtype, shape)
@@ -85,12 +87,25 @@ def test_weights_are_not_loaded(tmp_path):
 
 
 def test_help_and_inspect_do_without_torch(tmp_path):
-    source = {"PYTHONPATH": os.path.dirname(torchferry.__path__[0])}
     for arguments in (["export", "--help"], ["inspect", written(tmp_path / "m.onnx", model())]):
         command = [sys.executable, "-X", "importtime", "-m", "torchferry", *arguments]
-        ran = subprocess.run(command, capture_output=True, text=True, env=os.environ | source, check=True)
+        ran = subprocess.run(command, capture_output=True, text=True, env=SOURCE, check=True)
         imported = {line.rpartition("|")[2].strip() for line in ran.stderr.splitlines()}
         assert "typer" in imported and not imported & {"torch", "numpy", "onnx"}
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_a_report_that_cannot_be_written(tmp_path, options):
+    command = [sys.executable, "-m", "torchferry", "inspect", written(tmp_path / "m.onnx", model()), *options]
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open("/dev/full", "w") as full, open(writer, "w") as closed:
+        ran = [subprocess.run(command, stdout=x, stderr=subprocess.PIPE, text=True, env=SOURCE) for x in (full, closed)]
+    assert [(x.returncode, x.stderr) for x in ran] == [
+        (2, "Error: Cannot write the report: No space left on device.\n"),
+        (0, ""),
+    ]
 
 
 def test_external_data_is_counted_and_checked(tmp_path):

@@ -73,6 +73,7 @@ def test_one_text_may_hold_several_inputs_and_names_tie_their_axes(between):
         ("", "no shape"),
         ("x:[2,,3]", "the axis ''"),
         ("x:[2.5]", "the axis '2.5'"),
+        ("x:[1__0]", "the axis '1__0'"),
         ("x:[-2]", "the axis '-2'"),
         ("x:[batch=]", "the axis 'batch='"),
         ("x:[batch 2]", "the axis 'batch 2'"),

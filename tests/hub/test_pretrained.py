@@ -96,7 +96,7 @@ def test_an_encoder_decoder_generates_from_two_files():
 
 def test_an_encoder_is_not_written_without_its_decoder():
     saved(hf.T5ForConditionalGeneration(hf.T5Config(vocab_size=9, d_model=4, d_kv=2, d_ff=2, num_layers=1)))
-    run("export", "my model", "-o", "m.onnx", *(f"--output-name=y{n}" for n in range(4)), code=3)
+    run("export", "my model", "-o", "m.onnx", *(f"--output-name=y{n}" for n in range(4)), code=2)
     assert not list(Path().glob("*.onnx"))
 
 

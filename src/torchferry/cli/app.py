@@ -8,6 +8,7 @@ import typer
 from torchferry.cli import inspecting, specs
 from torchferry.cli.request import Request
 from torchferry.cli.terminal import session
+from torchferry.paths import expanded
 from torchferry.version import __version__
 
 app = typer.Typer(
@@ -15,18 +16,24 @@ app = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,  # Shapes have square brackets, and so may the user's arguments in an error.
     pretty_exceptions_enable=False,
-    context_settings={"help_option_names": ["-h", "--help"]},
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "token_normalize_func": lambda word: word.lower().replace("_", "-"),
+    },
     epilog="Exit codes: 0 done, 1 the file differs from the model, 2 wrong use or a bad file, 3 the export is blocked.",
 )
 
 _MODEL = "file.py:name, package.module:name, model.pt, model.pt2, hf:NAME, a folder, timm:NAME or torchvision:NAME."
 _INPUT = "One input, such as 'x:float32[batch=2,3]', where a named axis is dynamic; or a .npz or .safetensors file."
 Model = Annotated[str, typer.Argument(metavar="MODEL", help=_MODEL, show_default=False)]
-File = Annotated[Path, typer.Argument(metavar="FILE", help="An ONNX file.", show_default=False)]
+File = Annotated[Path, typer.Argument(metavar="FILE", parser=expanded, help="An ONNX file.", show_default=False)]
 Inputs = Annotated[
     list[str] | None, typer.Option("--input", "-i", metavar="SPEC", help=f"{_INPUT} Repeat it for more.")
 ]
-Weights = Annotated[Path | None, typer.Option("--weights", "-w", help="Load these: safetensors or a state dict.")]
+Weights = Annotated[
+    Path | None,
+    typer.Option("--weights", "-w", metavar="PATH", parser=expanded, help="Load these: safetensors or a state dict."),
+]
 WeightsKey = Annotated[str | None, typer.Option(metavar="KEY", help="Where the state dict is in the checkpoint.")]
 DType = Annotated[str | None, typer.Option(metavar="TYPE", help="Cast the model. hf: models default to float32.")]
 Pretrained = Annotated[bool, typer.Option(help="Give a hub model its trained weights.")]
@@ -36,7 +43,10 @@ Opset = Annotated[
     int | None, typer.Option("--opset", "--opset-version", metavar="N", help="9 to 28. The default is 20.")
 ]
 Table = Annotated[str | None, typer.Option(metavar="file.py:name", help="A dict of translations for operators.")]
-Kernels = Annotated[list[Path] | None, typer.Option(help="ONNX Runtime's kernels for custom operators.")]
+Kernels = Annotated[
+    list[Path] | None,
+    typer.Option(metavar="PATH", parser=expanded, help="ONNX Runtime's kernels for custom operators."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object, also after an error.")]
 
 
@@ -56,7 +66,7 @@ def _top(
 @app.command()
 def export(
     model: Model,
-    output: Annotated[Path, typer.Option("--output", "-o", help="m.onnx, or m.so to compile with TVM.")],
+    output: Annotated[str, typer.Option("--output", "-o", metavar="PATH", help="m.onnx, or m.so to compile with TVM.")],
     inputs: Inputs = None,
     opset: Opset = None,
     weights: Weights = None,
@@ -79,19 +89,18 @@ def export(
 ) -> None:
     """Export a model, and verify the file."""
     with session(as_json) as terminal:
-        request = Request.of(model, inputs, weights, weights_key, dtype, pretrained, cache, trust_code)
+        request = Request(model, inputs, weights, weights_key, dtype, pretrained, cache, trust_code)
         with terminal.working("Importing PyTorch"):
             from torchferry.cli import exporting
         options = {
             "opset_version": opset,
             "external_data": external_data,
-            "custom_translation_table": translations,
             "custom_op_libraries": custom_op_library,
             "custom_opsets": custom_opset and specs.domain_versions(custom_opset),
             "operator_export_type": "ONNX_ATEN_FALLBACK" if aten_fallback else None,
             "target": target,
         }
-        exporting.export(terminal, request, output, output_name or [], verify, options)
+        exporting.export(terminal, request, output, output_name or [], verify, translations, options)
 
 
 @app.command()
@@ -110,7 +119,7 @@ def verify(
 ) -> None:
     """Compare any ONNX file with a model."""
     with session(as_json) as terminal:
-        request = Request.of(model, inputs, weights, weights_key, dtype, pretrained, cache, trust_code)
+        request = Request(model, inputs, weights, weights_key, dtype, pretrained, cache, trust_code)
         found = inspecting.read_whole(file)
         with terminal.working("Importing PyTorch"):
             from torchferry.cli import verifying
@@ -133,7 +142,7 @@ def check(
 ) -> None:
     """List a model's blockers and its lowest opset. Writes nothing."""
     with session(as_json) as terminal:
-        request = Request.of(model, inputs, weights, weights_key, dtype, pretrained, cache, trust_code)
+        request = Request(model, inputs, weights, weights_key, dtype, pretrained, cache, trust_code)
         with terminal.working("Importing PyTorch"):
             from torchferry.cli import exporting
         exporting.check(terminal, request, opset, translations)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
-from collections.abc import Iterator, Mapping
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,61 +15,61 @@ import torch
 from rich.filesize import decimal
 
 import torchferry
-from torchferry import files, trees
+from torchferry import files
 from torchferry.capture.programs import borrow
 from torchferry.cli import inspecting, models, onnx_file
 from torchferry.cli.request import Request
-from torchferry.cli.terminal import Exit, Failure, Terminal, described, in_our_words
-from torchferry.errors import Blocker, ExportError
-from torchferry.hub.part import Part, failing_as
-from torchferry.inputs import Call, declare_axes, port_names
+from torchferry.cli.terminal import Exit, Failure, Terminal, described
+from torchferry.errors import Blocker, ExportError, WrongArgument, failing_as
+from torchferry.hub.part import Part
+from torchferry.inputs import Call
 from torchferry.model import Model
+from torchferry.options import Options, checked_options
+from torchferry.paths import expanded, regular_file
+from torchferry.pipeline import Pipeline, exclusively
+from torchferry.saving import save
 from torchferry.targets.onnx import OPSETS
 from torchferry.verify import Mismatch, Verification
 
-_LIBRARIES = (".so", ".dylib", ".dll")
+_LIBRARIES = (".so", ".dylib", ".dll", ".tar")
 
 
 def export(
     terminal: Terminal,
     request: Request,
-    output: Path,
+    destination: str,
     output_names: list[str],
     verify: bool,
+    translations: str | None,
     of_format: dict[str, Any],
 ) -> None:
     """`of_format` holds the options that only one kind of file takes, with None for those not given."""
     of_format = {name: x for name, x in of_format.items() if x is not None}
+    output = expanded(destination)
     compiled = output.suffix.lower() in _LIBRARIES
     if any(compiled != (name == "target") for name in of_format):
         raise ExportError(
-            "--opset, --external-data and custom operators are only for ONNX files, and --target only for a .so file."
+            "--opset, --external-data and custom domains are only for ONNX files, and --target only for a .so file."
         )
-    for library in of_format.get("custom_op_libraries", ()):
-        onnx_file.regular_file(library)
+    libraries = list(map(regular_file, of_format.get("custom_op_libraries", ())))
     _check_opset(of_format.get("opset_version"))
-    _check_destination(output, request)
-    terminal.report["files"] = []
-    with models.loaded(terminal, request) as parts:
-        of_format |= _translations(of_format.get("custom_translation_table"))
-        # An encoder and its decoder belong together, so neither is written until both have passed.
-        held_back = len(parts) > 1 and not compiled
-        results: list[tuple[Part, Path, Any]] = []
+    _check_destination(destination, [*_sources(request, translations), *libraries])
+    exporter: Any = torchferry.to_tvm if compiled else torchferry.export
+    terminal.report["files"], written = [], {}
+    # An encoder and its decoder belong together, so neither is put in place until both have passed.
+    with models.loaded(terminal, request) as parts, contextlib.ExitStack() as held:
+        of_format["custom_translation_table"] = _translations(translations)
         for part in parts:
-            path = (output.with_suffix(f".{part.role}{output.suffix}") if part.role else output).expanduser()
+            path = output.with_suffix(f".{part.role}{output.suffix}") if part.role else output
             options = part.options(verify) | of_format | {"output_names": None if part.role else output_names}
             with terminal.working(f"Exporting {'and verifying ' * verify}{path}"), _outcomes(part):
-                exporter: Any = torchferry.to_tvm if compiled else torchferry.export
-                results.append((part, path, exporter(part.model, f=None if held_back else path, **options)))
-        for part, path, result in results:
-            if held_back:
-                with terminal.working(f"Writing {path}"), _outcomes(part):
-                    result.save(path)
-            if result.verification:
-                result.verification.notes += part.notes
-            facts = _show_library(terminal, path) if compiled else _show_onnx(terminal, path)
-            terminal.line(in_our_words(result.verification or "Not verified."))
-            terminal.report["files"].append(facts | {"verification": as_data(result.verification)})
+                written[path] = found = exporter(part.model, f=files.Together(path, held), **options).verification
+            if found:
+                found.notes += part.notes
+    for path, found in written.items():
+        facts = _show_library(terminal, path) if compiled else _show_onnx(terminal, path)
+        terminal.paragraph(found or "Not verified.")
+        terminal.report["files"].append(facts | {"verification": as_data(found)})
 
 
 def _show_library(terminal: Terminal, path: Path) -> dict[str, Any]:
@@ -89,48 +91,54 @@ def _show_onnx(terminal: Terminal, path: Path) -> dict[str, Any]:
 
 
 def check(terminal: Terminal, request: Request, opset: int | None, translations: str | None) -> None:
-    """One capture is lowered to each opset in turn. A model of several parts needs what its neediest does."""
+    """One capture is lowered to each opset that its blockers name. A model of several parts needs what each does."""
     _check_opset(opset)
     terminal.report |= {"lowest_opset": None, "blockers": []}
     with models.loaded(terminal, request) as parts:
-        options: dict[str, Any] = {"opset_version": OPSETS[-1], **_translations(translations)}
-        results = []
+        given = {"opset_version": opset, "custom_translation_table": _translations(translations)}
+        pipelines = []
         for part in parts:
-            with terminal.working("Capturing the model"), _outcomes(part):
-                results.append(torchferry.export(part.model, **options, **part.options(verify=False)))
-        below = None
-        for lowest in OPSETS:
-            with terminal.working(f"Trying opset {lowest}"):
-                if (refusal := _refusal(results, lowest)) is None:
-                    break
-            below = refusal
-        asked = None if opset is None else _refusal(results, opset)
+            with terminal.working("Capturing the model"), _outcomes(part) as (model, call), exclusively(), model:
+                pipelines.append(Pipeline(model, call, checked_options(part.options(verify=False) | given)))
+
+        @functools.cache
+        def refusal(opset: int) -> ExportError | None:
+            with terminal.working(f"Trying opset {opset}"):
+                blockers = [blocker for pipeline in pipelines for blocker in _blockers(pipeline, opset)]
+            return ExportError(blockers, opset) if blockers else None
+
+        lowest = OPSETS[0]
+        while found := refusal(lowest):
+            if lowest == OPSETS[-1]:
+                raise Failure(Exit.blocked, refusal(opset or Options.opset_version) or found)
+            lowest = max(lowest + 1, *(blocker.opset for blocker in found.blockers))
+        below = refusal(lowest - 1) if lowest > OPSETS[0] else None
+        asked = refusal(opset or lowest)
     terminal.report |= {"lowest_opset": lowest, "needs": described(below.blockers if below else ())}
     terminal.line(f"The lowest opset is {lowest}.", "bold")
     if asked:
         raise Failure(Exit.blocked, asked)
     terminal.line(f"Nothing blocks the export at opset {opset or lowest}.")
     if below and opset is None:
-        terminal.line(in_our_words(f"\n{below}"))
+        terminal.paragraph(f"\n{below}")
 
 
-def _translations(where: str | None) -> dict[str, Any]:
+def _blockers(pipeline: Pipeline, opset: int) -> Sequence[Blocker]:
+    try:
+        with exclusively(), pipeline.model:
+            save(pipeline, None, opset, external_data=None, verify=False)
+    except ExportError as error:
+        return error.blockers
+    return ()
+
+
+def _translations(where: str | None) -> Mapping[Any, Any] | None:
     if where is None:
-        return {}
+        return None
     source, _, name = where.rpartition(":")
     if not source or not isinstance(table := models.named_in(source, name), Mapping):
         raise ExportError(f"--translations must name a dict, as in file.py:TABLE, and {where!r} does not.")
-    return {"custom_translation_table": table}
-
-
-def _refusal(results: list[torchferry.Export], opset: int) -> ExportError | None:
-    blockers: list[Blocker] = []
-    for result in results:
-        try:
-            result.save(None, opset_version=opset, verify=False)
-        except ExportError as error:
-            blockers += error.blockers
-    return ExportError(blockers, opset) if blockers else None
+    return table
 
 
 def call_of(part: Part) -> tuple[Model, Call]:
@@ -146,21 +154,16 @@ def call_of(part: Part) -> tuple[Model, Call]:
         raise ExportError(f"{error}\nDescribe each input, as in --input 'x:float32[batch=2,3]'.") from None
 
 
-def input_names(part: Part, call: Call) -> list[str]:
-    return port_names("--input", part.input_names, [trees.name_of(path, "") for path in call.paths])
-
-
 @contextlib.contextmanager
-def _outcomes(part: Part) -> Iterator[None]:
-    """Tell a mismatch, a blocker and the user's error apart. A wrong --input is the last."""
+def _outcomes(part: Part) -> Iterator[tuple[Model, Call]]:
+    """Tell a mismatch, a blocker and the user's error apart."""
     model, call = call_of(part)
-    declare_axes(call, input_names(part, call), None, part.axes)
     try:
-        yield
+        yield model, call
     except Mismatch as error:
         raise Failure(Exit.mismatch, error) from None
     except ExportError as error:
-        if isinstance(error.__cause__, OSError):
+        if isinstance(error, WrongArgument) or isinstance(error.__cause__, OSError):
             raise
         if error.__cause__ and not error.opset:  # The model raised it. If it does so by itself, nothing is blocked.
             run_once(model, call)
@@ -183,8 +186,16 @@ def _check_opset(opset: int | None) -> None:
         raise ExportError(f"--opset is {opset}, and must be from {OPSETS[0]} to {OPSETS[-1]}.")
 
 
-def _check_destination(output: Path, request: Request) -> None:
-    path = files.path_of(output)
-    sources = [Path(request.model), Path(request.model.rpartition(":")[0]), request.weights, *request.example_files]
-    if any(source and source.expanduser().resolve() == path for source in sources):
-        raise ExportError(f"-o would overwrite {str(output)!r}, which this export reads.")
+def _sources(request: Request, translations: str | None) -> Iterator[Path]:
+    """The files that the command may read."""
+    code = [text.rpartition(":")[0] for text in (request.model, translations or "")]
+    for source in map(expanded, filter(None, [request.model.removeprefix("hf:"), *code, request.weights])):
+        yield source
+        for pattern in ("*.safetensors", "*.json", "*.bin") if os.path.isdir(source) else ():
+            yield from source.glob(pattern)
+    yield from request.example_files
+
+
+def _check_destination(destination: str, sources: list[Path]) -> None:
+    if str(files.path_of(destination)) in map(os.path.realpath, sources):
+        raise ExportError(f"-o would overwrite {destination!r}, which this export reads.")

@@ -13,7 +13,7 @@ from torchferry.errors import ExportError
 
 
 def inspect(terminal: Terminal, path: Path) -> None:
-    found = read(path.expanduser())
+    found = read(path)
     terminal.report |= described(found)
     rows = [("Producer", found.producer or "unknown"), ("IR version", found.ir_version)]
     rows += [("Opset" if name == "ai.onnx" else f"Opset of {name}", n) for name, n in found.opsets.items()]
@@ -27,7 +27,7 @@ def inspect(terminal: Terminal, path: Path) -> None:
 
 def read_whole(path: Path) -> OnnxFile:
     """For a file that is going to be run."""
-    found = read(path.expanduser())
+    found = read(path)
     if missing := [name for name, size in found.data_files.items() if size is None]:
         raise ExportError(f"{str(path)!r} keeps its weights in {missing[0]!r}, which is not beside it.")
     return found

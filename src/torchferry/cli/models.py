@@ -9,10 +9,12 @@ import importlib.util
 import inspect
 import io
 import json
+import os
 import random
 import sys
 import warnings
 import zipfile
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -21,16 +23,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from torchferry.cli import checkpoints, examples
-from torchferry.cli.onnx_file import regular_file
+from torchferry import checkpoints
+from torchferry.cli import examples
 from torchferry.cli.request import Request
 from torchferry.cli.terminal import Terminal
-from torchferry.errors import ExportError
+from torchferry.errors import ExportError, failing_as, suggestion
 from torchferry.hub import vision
-from torchferry.hub.part import Part, failing_as
+from torchferry.hub.part import Part
 from torchferry.hub.pretrained import Repository
-from torchferry.options import suggestion
-from torchferry.weights import parameters_on_meta
+from torchferry.paths import expanded, regular_file
+from torchferry.weights import Weights, parameters_on_meta
 
 _FORMS = "file.py:name, package.module:name, a TorchScript or .pt2 file, hf:NAME, timm:NAME or torchvision:NAME"
 _LIBRARIES = {"timm": vision.timm_model, "torchvision": vision.torchvision_model}
@@ -57,7 +59,7 @@ def _parts(request: Request, keep: contextlib.ExitStack) -> list[Part]:
         part.cast(dtype)
     notes = []
     if request.weights:
-        notes = keep.enter_context(checkpoints.lent(part.module, request.weights, request.weights_key))
+        notes = _lend(part.module, request.weights, request.weights_key, keep)
     elif isinstance(part.module, torch.nn.Module) and any(x.is_meta for x in part.module.parameters()):
         raise ExportError("The model is on the meta device, so it has no weights. Give them with --weights.")
     if described := request.specs or request.example_files:
@@ -68,6 +70,22 @@ def _parts(request: Request, keep: contextlib.ExitStack) -> list[Part]:
         part.model.config.use_cache = False
     parts = [found.checked(part)] if described else found.parts(part.model, cache=request.cache)
     return [replace(part, notes=notes) for part in parts]
+
+
+def _lend(model: Any, path: Path, key: str | None, keep: contextlib.ExitStack) -> list[str]:
+    """Until `keep` ends the model has the checkpoint's weights. Returns what verification should add of them."""
+    if not isinstance(model, torch.nn.Module):
+        raise ExportError(f"--weights needs a model that is a torch.nn.Module, and this is a {type(model).__name__}.")
+    wanted = model.state_dict()
+    # Scripted and quantised modules keep weights where only they can put them.
+    if isinstance(model, torch.jit.ScriptModule) or any(getattr(x, "is_quantized", True) for x in wanted.values()):
+        state = OrderedDict(checkpoints.state_dict(path, wanted, key))
+        vars(state).update(vars(wanted))  # The versions of the modules' formats.
+        with failing_as(f"The weights in {str(path)!r} do not fit the model"):
+            model.load_state_dict(state)
+        return []
+    keep.enter_context((weights := Weights(model, path, key)).lent())
+    return [weights.note]
 
 
 def _built(build: Callable[[], Part], request: Request) -> Part:
@@ -85,12 +103,12 @@ def _built(build: Callable[[], Part], request: Request) -> Part:
 
 def _found(request: Request) -> Part | Repository:
     text = request.model.strip()
-    path = Path(text).expanduser()
+    path = expanded(text)
     scheme, _, name = (part.strip() for part in text.partition(":"))
-    if scheme.lower() == "hf" and name.startswith((".", "/", "~")) and not Path(name).expanduser().is_dir():
+    if scheme.lower() == "hf" and name.startswith((".", "/", "~")) and not os.path.isdir(expanded(name)):
         raise ExportError(f"There is no folder {name!r}.")
-    if path.is_dir() or (scheme.lower() == "hf" and name):
-        where = str(path) if path.is_dir() else str(Path(name).expanduser()) if name[0] == "~" else name
+    if os.path.isdir(path) or (scheme.lower() == "hf" and name):
+        where = str(path) if os.path.isdir(path) else os.path.expanduser(name)
         repository = Repository(where, trust_code=request.trust_code)
         if not repository.timm_name:
             return repository
@@ -98,9 +116,9 @@ def _found(request: Request) -> Part | Repository:
     if scheme.lower() in _LIBRARIES:
         return _built(lambda: _LIBRARIES[scheme.lower()](name, pretrained=request.pretrained), request)
     source, colon, name = (part.strip() for part in text.rpartition(":"))
-    if path.suffix == ".py" and path.is_file():
+    if path.suffix == ".py" and os.path.isfile(path):
         raise ExportError(f"Say which name in {text!r} is the model, as in {text + ':build'!r}.")
-    if path.exists() or (not colon and path.suffix in (".pt", ".pt2", ".pth")):
+    if os.path.exists(path) or (not colon and path.suffix in (".pt", ".pt2", ".pth")):
         return Part(_program(path, request.trust_code))
     if not source or not all(map(str.isidentifier, name.removesuffix("()").split("."))):
         hint = f" For a model on the hub, write 'hf:{text}'." if text.count("/") == 1 else ""
@@ -118,7 +136,10 @@ def _from_code(source: str, name: str, request: Request) -> Part:
             made = named() if makes else named
         model, args = made if isinstance(made, tuple) and len(made) == 2 else (made, ())
         if not callable(model) and not isinstance(model, torch.export.ExportedProgram):
-            raise ExportError(f"{name!r} in {source!r} gives a {type(model).__name__}, and not a module or a function.")
+            hint = " It needs no arguments, so it was called. To export it, return it from another function." * makes
+            raise ExportError(
+                f"{name!r} in {source!r} gives a {type(model).__name__}, and not a module or a function.{hint}"
+            )
         return Part(model, args if isinstance(args, tuple) else (args,))
 
     return _built(build, request)
@@ -141,7 +162,7 @@ def named_in(source: str, name: str) -> Any:
 
 
 def _imported(source: str) -> Any:
-    path = Path(source).expanduser()
+    path = expanded(source)
     is_file = path.suffix == ".py"
     if is_file:
         regular_file(path)
@@ -163,8 +184,7 @@ def _imported(source: str) -> Any:
 
 
 def _program(path: Path, trusted: bool) -> Any:
-    regular_file(path)
-    if (kind := checkpoints.program_kind(path)) is None:
+    if (kind := checkpoints.program_kind(checkpoints.members(path))) is None:
         raise ExportError(
             f"{str(path)!r} is neither TorchScript nor a .pt2 file. If it is a checkpoint, name the model's code "
             "and give it as weights: file.py:name --weights CHECKPOINT."

@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import math
 import mmap
+import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from torchferry.errors import ExportError
+from torchferry.paths import regular_file
 
 _LARGEST, _DEEPEST = 2**31, 32  # Protobuf's limits: 2 GB, and 100 messages deep at three to a graph.
 _MOST_FIELDS = 2_000_000  # In one message, such as the nodes of a graph.
@@ -50,7 +52,7 @@ class OnnxFile:
 
 
 def read(path: Path) -> OnnxFile:
-    found = OnnxFile(path, regular_file(path))
+    found = OnnxFile(path, regular_file(path).stat().st_size)
     try:
         if found.size > _LARGEST:
             raise ValueError("it is over 2 GB, which no ONNX file can be")
@@ -62,19 +64,6 @@ def read(path: Path) -> OnnxFile:
         reason = error if isinstance(error, ValueError) else "it holds something else"
         raise ExportError(f"{str(path)!r} is not a valid ONNX file: {reason}.") from None
     return found
-
-
-def regular_file(path: Path) -> int:
-    """Its size. Anything else, such as a pipe that would never end, is refused."""
-    if not path.is_file():
-        raise ExportError(f"{str(path)!r} {'is not a regular file' if path.exists() else 'does not exist'}.")
-    with path.open("rb") as file:
-        start = file.read(32)
-    if not start:
-        raise ExportError(f"{str(path)!r} is empty.")
-    if start.startswith(b"version https://git-lfs"):
-        raise ExportError(f"{str(path)!r} is only a Git LFS pointer. Run: git lfs pull")
-    return path.stat().st_size
 
 
 class _Reader:
@@ -186,9 +175,10 @@ class _Reader:
 
 
 def _data_size(model: Path, name: str) -> int | None:
-    written, path = PureWindowsPath(name), model.parent / name  # Windows' rules find every kind of escape.
+    written = PureWindowsPath(name)  # Windows' rules find every kind of escape.
+    path = Path(os.path.realpath(model.parent / name))
     # In a hub's cache the model and its data are both links into one other folder.
     folders = (model.parent.resolve(), model.resolve().parent)
-    if not name or written.anchor or ".." in written.parts or not any(map(path.resolve().is_relative_to, folders)):
+    if not name or written.anchor or ".." in written.parts or not any(map(path.is_relative_to, folders)):
         raise ValueError(f"it asks for data from {name!r}, which is outside its folder")
-    return path.stat().st_size if path.is_file() else None
+    return path.stat().st_size if os.path.isfile(path) else None

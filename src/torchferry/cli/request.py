@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from torchferry.cli import specs
-from torchferry.cli.onnx_file import regular_file
 from torchferry.errors import ExportError
+from torchferry.paths import expanded, regular_file
 
 _EXAMPLE_FILES = (".npz", ".npy", ".safetensors")
 
 
-class Request(NamedTuple):
+@dataclass
+class Request:
     model: str
-    specs: list[specs.Spec]
-    example_files: list[Path]
+    inputs: list[str] | None
     weights: Path | None
     weights_key: str | None
     dtype: str | None
@@ -23,25 +24,15 @@ class Request(NamedTuple):
     cache: bool
     trust_code: bool
 
-    @staticmethod
-    def of(
-        model: str,
-        inputs: list[str] | None,
-        weights: Path | None,
-        weights_key: str | None,
-        dtype: str | None,
-        pretrained: bool,
-        cache: bool,
-        trust_code: bool,
-    ) -> Request:
-        named = [text for text in inputs or () if text.lower().endswith(_EXAMPLE_FILES)]
-        parsed = specs.parse(text for text in inputs or () if text not in named)
-        files, weights = [Path(text).expanduser() for text in named], weights and weights.expanduser()
-        for path in [*files, *([weights] if weights and not weights.is_dir() else [])]:
-            regular_file(path)
-        if weights_key is not None and not weights:
+    def __post_init__(self) -> None:
+        texts = [text.strip(specs.QUOTES) for text in self.inputs or ()]
+        self.specs = specs.parse(text for text in texts if not text.lower().endswith(_EXAMPLE_FILES))
+        self.example_files = [regular_file(expanded(text)) for text in texts if text.lower().endswith(_EXAMPLE_FILES)]
+        self.pretrained = self.pretrained and not self.weights
+        if self.weights and not os.path.isdir(self.weights):
+            regular_file(self.weights)
+        if self.weights_key is not None and not self.weights:
             raise ExportError("--weights-key needs --weights.")
-        if dtype is not None and "float" not in (specs.dtype_named(dtype) or ""):
-            raise ExportError(f"--dtype is {dtype!r}, and must be float32, float16, bfloat16 or float64.")
-        dtype = dtype and specs.dtype_named(dtype)
-        return Request(model, parsed, files, weights, weights_key, dtype, pretrained and not weights, cache, trust_code)
+        if self.dtype is not None and "float" not in (specs.dtype_named(self.dtype) or ""):
+            raise ExportError(f"--dtype is {self.dtype!r}, and must be float32, float16, bfloat16 or float64.")
+        self.dtype = self.dtype and specs.dtype_named(self.dtype)

@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from torchferry.errors import ExportError
+from torchferry.errors import ExportError, repeated
 
 _FORM = "Write it like x:float32[batch=2,3]."
 _LONGEST, _MOST_AXES = 4096, 32
@@ -31,9 +31,9 @@ _SPELLINGS = {
 DTYPES = {word: dtype for dtype, others in _SPELLINGS.items() for word in (dtype, *others.split())}
 _BRACKETED = re.compile(r"([^\[\]()]*)(?:\[([^\[\]()]*)\]|\(([^\[\]()]*)\))([^\[\]()]*)")
 _BARE_SHAPE = re.compile(r"\d+(\s*[x,*\u00d7]\s*\d+)*", re.IGNORECASE | re.ASCII)
-_AXIS = re.compile(r"(?:(?P<name>[^\W\d][^=:]*|-1|\?)\s*(?:[=:]\s*|$))?(?P<size>[0-9][0-9_]{0,24})?")
+_AXIS = re.compile(r"(?:(?P<name>[^\W\d][^=:]*|-1|\?)\s*(?:[=:]\s*|$))?(?P<size>[0-9](?:_?[0-9]){0,24})?")
 _UNNAMED = ("-1", "?", "none")
-_QUOTES = "\"'`\u2018\u2019\u201c\u201d \t\r\n"
+QUOTES = "\"'`\u2018\u2019\u201c\u201d \t\r\n"
 
 
 class Axis(NamedTuple):
@@ -54,15 +54,14 @@ def parse(texts: Iterable[str]) -> list[Spec]:
         if len(text) > _LONGEST:
             raise ExportError(f"An --input may have {_LONGEST} characters, and one has {len(text)}.")
         # This turns full-width punctuation and no-break spaces into ASCII, as Python does to its own names.
-        plain = unicodedata.normalize("NFKC", text).replace("\u2212", "-").strip(_QUOTES)
+        plain = unicodedata.normalize("NFKC", text).replace("\u2212", "-").strip(QUOTES)
         for piece in re.split(r";|(?<=[\])])[\s,]+(?=[^\s,;\[(][^\[(,;]*[\[(])", plain.rstrip(",; ")):
             try:
-                specs.append(_spec(piece.strip(_QUOTES)))
+                specs.append(_spec(piece.strip(QUOTES)))
             except ValueError as error:
                 raise ExportError(f"Cannot read --input {text!r}: {error}. {_FORM}") from None
-    names = [spec.name for spec in specs if spec.name]
-    if twice := [name for name in names if names.count(name) > 1]:
-        raise ExportError(f"--input gives {twice[0]!r} twice.")
+    if twice := repeated(spec.name for spec in specs):
+        raise ExportError(f"--input gives {twice!r} twice.")
     return _tied(specs)
 
 
@@ -89,7 +88,7 @@ def _spec(text: str) -> Spec:
         fields = re.split(r"[:=]", text)
         place = next((n for n, field in enumerate(fields) if _BARE_SHAPE.fullmatch(field.strip())), None)
         if place is None and not dtype_named(fields[-1]):
-            raise ValueError("it has no shape")
+            raise ValueError("it has no shape, and is no .npz, .npy or .safetensors file")
         before, shape, after = text, "", ""
         if place is not None:
             before, shape, after = ":".join(fields[:place]) + ":", fields[place], ":".join(fields[place + 1 :])
@@ -115,7 +114,7 @@ def _axes(shape: str) -> tuple[Axis, ...]:
     if _BARE_SHAPE.fullmatch(shape) or re.fullmatch(r"[0-9\s]*", shape):
         entries = re.findall(r"[0-9]+", shape)
     else:
-        entries = [entry.strip(_QUOTES) for entry in shape.removesuffix(",").split(",")]
+        entries = [entry.strip(QUOTES) for entry in shape.removesuffix(",").split(",")]
     if len(entries) > _MOST_AXES:
         raise ValueError(f"it has over {_MOST_AXES} axes")
     return tuple(map(_axis, entries))
@@ -125,7 +124,7 @@ def _axis(entry: str) -> Axis:
     found = _AXIS.fullmatch(entry)
     if not entry or not found or (not found["size"] and entry[-1] in "=:") or re.search(r"\w\s+\d+$", entry):
         raise ValueError(f"the axis {entry!r} is not a size, a name, or name=size")
-    name = found["name"] and found["name"].strip(_QUOTES)
+    name = found["name"] and found["name"].strip(QUOTES)
     return Axis(int(found["size"]) if found["size"] else None, "" if name and name.casefold() in _UNNAMED else name)
 
 

@@ -5,20 +5,18 @@ from __future__ import annotations
 import contextlib
 import enum
 import json
-import re
 import sys
 import traceback
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from torchferry.errors import Blocker, ExportError
+from torchferry.errors import Blocker, ExportError, printable
 
-# Control characters could move the cursor, and those of text direction could disguise a name.
-_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 # The library's remedies, in the command's words.
 _OPTIONS = {
     "Pass opset_version=": "Pass --opset ",
@@ -26,6 +24,11 @@ _OPTIONS = {
     "args and kwargs": "The inputs",
     "custom_translation_table=": "--translations",
     "custom_op_libraries=": "--custom-op-library",
+    "external_data=False": "--no-external-data is given",
+    "input_names and output_names": "--input and --output-name",
+    "output_names has": "--output-name has",
+    "Pass one of those dicts.": "Choose with --weights-key.",
+    "Export that model itself.": "Give it as MODEL.",
 }
 
 
@@ -37,6 +40,7 @@ class Exit(enum.IntEnum):
     error = 2  # The user's: the same code as for a wrong option.
     blocked = 3
     fault = 4  # Ours.
+    interrupted = 130  # By Ctrl-C, with the code that shells give it.
 
 
 class Failure(Exception):
@@ -49,39 +53,62 @@ class Terminal:
 
     def __init__(self, as_json: bool) -> None:
         self.report: dict[str, Any] = {}
-        self.code = Exit.ok
         self._as_json = as_json
-        self._out, self._err = (Console(file=file, soft_wrap=True) for file in (sys.stdout, sys.stderr))
+        self._code, self._results = Exit.ok, Text()  # A Text is never read as markup.
+        self._err = Console(file=sys.stderr, soft_wrap=True)
 
-    def line(self, text: object = "", style: str = "") -> None:
-        if not self._as_json:
-            self._out.print(self._text(text, style))
+    def line(self, text: object, style: str = "") -> None:
+        self._results.append(f"{_one_line(text)}\n", style)
 
-    def table(self, title: str, rows: Iterable[Sequence[object]]) -> None:
-        cells = [[self._text(str(cell).replace("\n", "\\n")) for cell in row] for row in rows]
-        width = max((name.cell_len for name, _ in cells), default=0)
+    def paragraph(self, message: object) -> None:
+        self._results.append(f"{printable(in_our_words(message))}\n")
+
+    def table(self, title: str, rows: Iterable[tuple[str, object]]) -> None:
+        cells = [(_one_line(name), value) for name, value in rows]
+        width = max((cell_len(name) for name, _ in cells), default=0)
         self.line(title, "bold")
         for name, value in cells:  # Not a rich Table, which would wrap or cut a long shape.
-            self.line(f"  {name}{' ' * (width - name.cell_len)}  {value}")
-
-    def _text(self, text: object, style: str = "") -> Text:
-        """A Text is never read as markup."""
-        shown = _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], str(text))
-        encoding = self._out.encoding
-        return Text(shown.encode(encoding, "backslashreplace").decode(encoding), style)
+            self.line(f"  {name}{' ' * (width - cell_len(name))}  {value}")
 
     @contextlib.contextmanager
     def working(self, what: str) -> Iterator[None]:
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
         with Progress(*columns, console=self._err, transient=True, disable=not self._err.is_terminal) as progress:
-            progress.add_task(self._text(what).plain)
+            progress.add_task(_one_line(what))
             yield
 
-    def fail(self, code: Exit, message: str, blockers: Sequence[Blocker] = ()) -> None:
-        self.code = code
+    def fail(self, code: Exit, message: object, blockers: Sequence[Blocker] = ()) -> None:
+        self._code = code
         self.report |= {"message": in_our_words(message), "blockers": described(blockers)}
-        if not self._as_json:
-            self._err.print(self._text(f"{code.name.capitalize()}: ", "bold red") + self._text(in_our_words(message)))
+
+    def finish(self) -> Exit:
+        """Print the results, and then the error if there is one."""
+        try:
+            print(self._rendered(), end="", flush=True)
+        except OSError as error:
+            with contextlib.suppress(OSError):
+                sys.stdout.close()  # Or Python would try again as it ends.
+            if not isinstance(error, BrokenPipeError):  # A reader such as `head` has seen enough.
+                self._complain(Exit.error, f"Cannot write the report: {error.strerror}.")
+                return self._code or Exit.error
+        if self._code and not self._as_json:
+            self._complain(self._code, self.report["message"])
+        return self._code
+
+    def _rendered(self) -> str:
+        if self._as_json:
+            return json.dumps({"status": self._code.name, **self.report}, indent=2, allow_nan=False) + "\n"
+        out = Console(soft_wrap=True)
+        with out.capture() as captured:
+            out.print(self._results, end="")
+        return captured.get().encode(out.encoding, "backslashreplace").decode(out.encoding)
+
+    def _complain(self, code: Exit, message: str) -> None:
+        self._err.print(Text.assemble((f"{code.name.capitalize()}: ", "bold red"), printable(message)))
+
+
+def _one_line(text: object) -> str:
+    return printable(text).replace("\n", "\\n")
 
 
 def in_our_words(message: object) -> str:
@@ -103,12 +130,12 @@ def session(as_json: bool) -> Iterator[Terminal]:
         with contextlib.redirect_stdout(sys.stderr):
             yield terminal
     except Failure as failure:
-        terminal.fail(failure.code, str(failure.error), failure.error.blockers)
+        terminal.fail(failure.code, failure.error, failure.error.blockers)
     except (ExportError, OSError, MemoryError) as error:
         terminal.fail(Exit.error, str(error) or "There is not enough memory.")
+    except KeyboardInterrupt:
+        terminal.fail(Exit.interrupted, "The command was stopped before it had finished.")
     except Exception as error:
         traceback.print_exc()
         terminal.fail(Exit.fault, f"{error!r}. This is a fault in torchferry: please report it.")
-    if as_json:
-        print(json.dumps({"status": terminal.code.name, **terminal.report}, indent=2, allow_nan=False))
-    sys.exit(terminal.code)
+    sys.exit(terminal.finish())

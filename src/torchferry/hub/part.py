@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib
-import os
-import textwrap
-import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,8 +12,6 @@ from torchferry import trees
 from torchferry.errors import ExportError
 
 BATCH = "batch_size"
-# Where code is that is not the user's: Python's own, the installed packages', and ours.
-_INSTALLED = ("<", os.path.dirname(os.__file__), os.path.dirname(torch.__path__[0]), os.path.dirname(trees.__file__))
 
 
 @dataclass
@@ -27,7 +20,7 @@ class Part:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     input_names: list[str] = field(default_factory=list)
-    axes: dict[str, dict[int, str]] = field(default_factory=dict)  # The dynamic ones, by input name.
+    axes: dict[str, dict[int, Any]] = field(default_factory=dict)  # The dynamic ones, by input name.
     more_inputs: list[dict[str, Any]] = field(default_factory=list)  # Other `kwargs` that must be verified.
     notes: list[str] = field(default_factory=list)  # To report with its verification.
     role: str = ""  # Where a model makes several files, all but the main one have a role, such as "encoder".
@@ -66,17 +59,3 @@ def library(name: str) -> Any:
         raise ExportError(
             f"This model needs {name}, which cannot be imported ({error}). Run: pip install {name}"
         ) from None
-
-
-@contextlib.contextmanager
-def failing_as(what: str) -> Iterator[None]:
-    """Around code that is the user's or a library's, whose errors are no fault of ours."""
-    try:
-        yield
-    except ExportError:
-        raise
-    except (Exception, SystemExit) as error:
-        reason = textwrap.shorten(str(error).strip().partition("\n\n")[0][:2000], 600)
-        steps = [step for step in traceback.extract_tb(error.__traceback__) if not step.filename.startswith(_INSTALLED)]
-        place = f"\n{steps[-1].filename}:{steps[-1].lineno}\n    {steps[-1].line}" if steps else ""
-        raise ExportError(f"{what}: {type(error).__name__}: {reason}".removesuffix(": ") + place) from error

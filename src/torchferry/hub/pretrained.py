@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from torchferry import trees
-from torchferry.errors import ExportError
-from torchferry.hub.part import Part, failing_as, library
+from torchferry.errors import ExportError, failing_as
+from torchferry.hub.part import Part, library
 from torchferry.hub.samples import samples
 
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import torch
 
-from torchferry.errors import ExportError
-from torchferry.hub.part import BATCH, Part, failing_as, library
-from torchferry.options import suggestion
+from torchferry.errors import ExportError, failing_as, suggestion
+from torchferry.hub.part import BATCH, Part, library
 
 
 def timm_model(name: str, *, pretrained: bool) -> Part:

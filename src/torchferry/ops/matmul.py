@@ -92,7 +92,7 @@ def multi_dot(g: Builder, factors: Sequence[Value]) -> Value:
     return product(0, len(factors))
 
 
-@translates("_grouped_mm", "transformers::grouped_mm_fallback")
+@translates("_grouped_mm")
 def grouped_mm(
     g: Builder, a: Promoted, b: Promoted, offsets: Value | None, bias: Value | None = None, *_: Any
 ) -> Value:

@@ -12,6 +12,7 @@ import torch
 from torchferry.errors import Unsupported
 from torchferry.graph import Builder, Value
 from torchferry.ops.values import Complex, dtype_of
+from torchferry.plugins import adapter_of
 
 F = TypeVar("F", bound=Callable[..., Any])
 Arguments: TypeAlias = dict[int | str, Any]
@@ -64,6 +65,7 @@ def _register(table: dict[str, Translation], names: Sequence[str], function: F) 
 
 def translation_of(name: str) -> Translation | None:
     """Look up an overload's full name, such as "aten::add.Tensor"."""
+    adapter_of(name.partition("::")[0])  # It registers the translations of that library's own operators.
     packet, _, overload = name.removeprefix("aten::").partition(".")
     real, complex_ = (
         table.get(f"{packet}.{overload or 'default'}") or table.get(packet)

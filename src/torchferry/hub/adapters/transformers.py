@@ -1,4 +1,4 @@
-"""transformers' KV caches, with the names that optimum and transformers.js give their tensors."""
+"""transformers' own operators, and its KV caches under the names that optimum and transformers.js give them."""
 
 from __future__ import annotations
 
@@ -8,10 +8,15 @@ from typing import Any
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer, EncoderDecoderCache
 
 from torchferry.errors import ExportError
+from torchferry.ops.matmul import grouped_mm
+from torchferry.ops.registry import translates
 from torchferry.trees import Branch, Port
 
 _FIELDS = {"key": "keys", "value": "values"}
 _HALVES = {"decoder.": "self_attention_cache", "encoder.": "cross_attention_cache"}
+
+# Tracing its body would cost an If for each expert.
+translates("transformers::grouped_mm_fallback")(grouped_mm)
 
 
 def branch_of(node: Any) -> Branch | None:
