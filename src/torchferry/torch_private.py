@@ -137,6 +137,11 @@ def adopt_metadata(tensor: torch.Tensor, source: torch.Tensor) -> None:
         torch._C.TensorBase.data.__set__(tensor, source)  # type: ignore[attr-defined]
 
 
+def memory_of(tensor: torch.Tensor) -> int:
+    """A number that is the same for tensors that share their storage."""
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else id(tensor)  # type: ignore[attr-defined]
+
+
 def write_count(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 

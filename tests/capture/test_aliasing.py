@@ -1,6 +1,7 @@
 import pytest
 import torch
 from harness import check, operators
+from torch import nn
 
 from torchferry import ExportError
 
@@ -67,3 +68,20 @@ def test_a_write_to_what_is_a_view_only_at_size_one_is_refused():
     with pytest.raises(ExportError, match="Clone it first"):
         check(model, R(1, 3), R(4, 3))
     check(lambda x: x.t().contiguous().add_(1), R(1, 3), R(4, 3))
+
+
+@pytest.mark.parametrize("write_first", [False, True])
+def test_tensors_that_share_memory_are_refused_if_one_is_written(write_first):
+    class Shared(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("whole", torch.zeros(4))
+            self.register_buffer("half_of_it", self.whole[:2])
+
+        def forward(self, x):
+            x = x if write_first else x + self.half_of_it
+            self.whole.add_(1)
+            return x + self.half_of_it
+
+    with pytest.raises(ExportError, match="share memory"):
+        check(Shared(), torch.randn(2))

@@ -66,3 +66,18 @@ def test_deeply_nested_sizes_are_bounded_quickly():
     for _ in range(40):
         size = (size + dims.minimum(size, 3)) // 2 + 1
     assert dims.interval(size)[0] >= 1
+
+
+def test_repeated_crops_do_not_nest():
+    size = n = Symbol("n").expr
+    for _ in range(500):
+        size = dims.maximum(size - 2, 0)
+    assert size == dims.maximum(n - 1000, 0)
+    assert dims.minimum(dims.minimum(n, 9) + 1, 4) == dims.minimum(n + 1, 4)
+
+
+def test_many_axes_broadcast_together():
+    symbols = [Symbol(f"n{i}") for i in range(40)]
+    (size,) = dims.broadcast_shapes(*((symbol.expr,) for symbol in symbols))
+    assert dims.broadcast(size, symbols[7].expr) == size
+    assert dims.substitute(size, dict.fromkeys(symbols[1:], 1)) == symbols[0].expr

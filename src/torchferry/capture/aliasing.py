@@ -24,31 +24,29 @@ class Slot:
     real: torch.Tensor
     parent: Slot | None = None
     replay: Callable[[Held], Held] | None = None
-    derived_from: Held | None = None  # The parent's value when `held` was made.
     external: bool = False  # True for the user's own tensors.
     twins: Sequence[tuple[Slot, Any]] = ()  # Tensors that this one may be, and the branch that decides that.
     born: int = field(default_factory=serials.__next__)
+    _root: Slot | None = field(init=False)  # None for the root itself: a cycle would keep its memory.
+    _root_held: Held = field(init=False)  # The root's value when `held` was made.
+
+    def __post_init__(self) -> None:
+        self._root = self.parent and self.parent.root
+        self._root_held = self.root.held
 
     @property
     def root(self) -> Slot:
-        slot = self
-        while slot.parent:
-            slot = slot.parent
-        return slot
+        return self._root or self
 
     def read(self) -> Held:
-        if self.parent is None:
-            return self.held
-        chain = [self]
-        while chain[-1].parent:
-            chain.append(chain[-1].parent)
-        current = chain.pop().held
-        for view in reversed(chain):
-            if view.derived_from is not current or not parts(view.held)[0].node.scope.open:
-                assert view.replay
-                view.held, view.derived_from = view.replay(current), current
-            current = view.held
-        return current
+        stale, slot, current = [], self, self.root.held
+        while slot.parent and (slot._root_held is not current or not parts(slot.held)[0].node.scope.open):
+            stale.append(slot)
+            slot = slot.parent
+        for view in reversed(stale):
+            assert view.parent and view.replay
+            view.held, view._root_held = view.replay(view.parent.held), current
+        return self.held
 
     def write(self, g: Builder, new: Held) -> None:
         slot = self
@@ -68,6 +66,24 @@ class Journal:
 
     def covers(self, slot: Slot) -> bool:
         return slot.external or slot.born < self.born
+
+
+def replay_by_slice(view: Held, base: Held) -> Callable[[Held], Held] | None:
+    """For one part of a split, a replay that does not make all the others."""
+    if not isinstance(view, Value):
+        return None
+    part = view.node.needs()[0] if view.node.op == "Squeeze" else view
+    split = part.node
+    if split.op != "Split" or split.inputs != (base,):
+        return None
+    axis, sizes = split.attrs["axis"], split.attrs["split"]
+
+    def replay(new: Any) -> Value:
+        start = sum(sizes[: split.outputs.index(part)])
+        piece = new.slice(axis, start, start + part.shape[axis])
+        return piece if part is view else piece.squeeze(*view.node.attrs["axes"])
+
+    return replay if set(map(type, sizes)) == {int} else None
 
 
 def _updated(g: Builder, base: Held, replay: Callable[[Held], Held], new: Held) -> Held:

@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from torchferry import torch_private
-from torchferry.capture.aliasing import Slot
+from torchferry.capture.aliasing import Slot, replay_by_slice
 from torchferry.capture.autocast import autocast_arguments
 from torchferry.capture.conditions import CaptureBuilder
 from torchferry.capture.custom import Custom, aten_fallback, custom_translation, python_kernel
 from torchferry.capture.deferred import settle_deferred
 from torchferry.capture.numbers import SYMBOLIC, concrete, graph_form, symbolic_number
 from torchferry.capture.operators import Arguments, Operator, flatten, operator_of, shaped_like
-from torchferry.capture.strides import contiguous_by_chance, fills_memory, is_view_of, on_whole_memory
+from torchferry.capture.special import SPECIAL
+from torchferry.capture.strides import contiguous_by_chance, is_view_of
 from torchferry.capture.tensor import Traced, stretched
 from torchferry.capture.writes import Writes
 from torchferry.errors import Unsupported
@@ -28,6 +29,7 @@ from torchferry.ops.values import Complex, Held, dtype_of, from_parts, parts, st
 
 aten = torch.ops.aten
 _SEQUENCES = (list, tuple)
+_LONGEST_FOLD = 64  # Each stored value is computed from the weights, so long chains would take quadratic time.
 _MAY_COPY = ("aten::contiguous", "aten::reshape", "aten::flatten")
 
 
@@ -42,6 +44,8 @@ class Recorder(torch_private.DispatchMode):
         self.writes = Writes(self)
         self.lost: dict[str, tuple[Any, str]] = {}  # Variables that a branch or loop left without a value.
         self.decomposing: list[Operator] = []
+        self._fold_lengths: dict[Value, int] = {}  # How many operators lie between a value and its weights.
+        self._short_sizes: dict[dims.Dim, dims.Dim] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         operator = operator_of(func)
@@ -82,6 +86,7 @@ class Recorder(torch_private.DispatchMode):
                 except Unsupported as problem:
                     held = self.missing(problem, [], tensor)
             self.externals[id(tensor)] = Slot(held, tensor, external=True)
+            self.writes.meet(tensor)
         return self.externals[id(tensor)]
 
     def real(self, x: Any) -> Any:
@@ -101,19 +106,11 @@ class Recorder(torch_private.DispatchMode):
         return x
 
     def record(self, operator: Operator, arguments: Arguments) -> Any:
-        if operator.packet == "aten::fill_diagonal_" and not arguments[2]:
-            return self.writes.fill_diagonal(arguments[0], arguments[1])
-        if operator.packet == "quantized::relu6" and arguments[1]:  # In place, though its schema does not say so.
-            self.writes.assign(arguments[0], self.record(operator, arguments | {1: False}))
-            return arguments[0]
+        return SPECIAL.get(operator.packet, Recorder.record_plainly)(self, operator, arguments)
+
+    def record_plainly(self, operator: Operator, arguments: Arguments) -> Any:
         if operator.written and not (operator.translation and operator.written[0] in range(len(arguments))):
             return self.writes.record(operator, arguments)
-        if operator.packet == "aten::as_strided":
-            arguments = on_whole_memory(self, arguments)
-        if operator.packet == "aten::as_strided_scatter" and not fills_memory(self.real(arguments[0])):
-            self.g.depend(None, "as_strided_scatter reads the layout of a view.", "Call it on a contiguous clone.")
-        if operator.packet in ("aten::item", "aten::_local_scalar_dense"):
-            return self.item(arguments[0])
         changed = [x for key in operator.side_effects(arguments) for x in flatten(arguments[key]) if x is not None]
         for tensor in changed:
             self.writes.before(self.slot_of(tensor))
@@ -188,7 +185,7 @@ class Recorder(torch_private.DispatchMode):
                         return decomposed
                     held = [self.symbolic(x) for x in decomposed]
                 held = [self.fitted(x, real, values) for x, real in zip(flatten(held), results, strict=True)]
-                small = static and _better_stored(held, values)
+                small = static and self._better_stored(held, values)
         except Unsupported as problem:
             small, held = static, aten_fallback(self, operator, arguments, operands, results)
             held = [self.fitted(x, real, values) for x, real in zip(held, results, strict=False)]
@@ -212,8 +209,8 @@ class Recorder(torch_private.DispatchMode):
             if real is parent.real and x is parent.held and not self.g.autograd:
                 wrapped.append(base)
                 continue
-            replay = self._replay(translate, operands, parent.held, place)
-            wrapped.append(Traced.of(self, Slot(x, real, parent, replay, parent.held)))
+            replay = replay_by_slice(x, parent.held) or self._replay(translate, operands, parent.held, place)
+            wrapped.append(Traced.of(self, Slot(x, real, parent, replay)))
         return wrapped
 
     def _replay(
@@ -280,10 +277,19 @@ class Recorder(torch_private.DispatchMode):
             cause = f"The translation gave {value}, but PyTorch gave {tuple(real.shape)}."
             problem = Unsupported(cause, "This is a fault in torchferry: please report it.")
             return parts(self.missing(problem, inputs, real))[0]
-        if None in examples:
-            shape = [dims.Symbol().expr if e is None else size for e, size in zip(examples, value.shape, strict=True)]
-            return self.fitted(g.shaped(g.Identity(value), shape), real, inputs)
+        if None in examples or any(map(dims.is_unwieldy, value.shape)):
+            shape = map(self._short, value.shape, examples)
+            return self.fitted(g.shaped(g.Identity(value), tuple(shape)), real, inputs)
         return value
+
+    def _short(self, size: dims.Dim, example: int | None) -> dims.Dim:
+        """A new symbol, read at run time, for a size that has no example or whose formula has grown too long."""
+        if example is None:
+            return dims.Symbol().expr
+        if dims.is_unwieldy(size) and size not in self._short_sizes:
+            low, high = dims.interval(size)
+            self.g.learn(self._short_sizes, size, dims.Symbol("", max(low, 0), high).expr)
+        return self._short_sizes.get(size, size)
 
     def missing(self, problem: Unsupported, inputs: list[Any], real: Any, known_shape: Shape | None = None) -> Any:
         if not isinstance(real, torch.Tensor):
@@ -317,10 +323,13 @@ class Recorder(torch_private.DispatchMode):
             )
         return symbolic_number(self.g, held, example)
 
-
-def _better_stored(held: list[Any], weights: list[Value]) -> bool:
-    """Whether results made from weights alone are best taken from the run: the graph cannot fold them."""
-    values = [part for x in held if isinstance(x, Value | Complex) for part in parts(x)]
-    if all(value.static for value in values) or not all(dims.is_static(value.shape) for value in values):
-        return False
-    return sum(value.byte_size for value in values) <= 4 * sum(weight.byte_size for weight in weights) + SMALL
+    def _better_stored(self, held: list[Any], weights: list[Value]) -> bool:
+        """Whether results made from weights alone are best taken from the run, and not folded from the graph."""
+        values = [part for x in held if isinstance(x, Value | Complex) for part in parts(x)]
+        length = 1 + max((self._fold_lengths.get(weight, 0) for weight in weights), default=0)
+        for value in values:
+            self._fold_lengths.setdefault(value, 0 if value in weights else length)
+        folds = length < _LONGEST_FOLD and all(value.static for value in values)
+        if folds or not all(dims.is_static(value.shape) for value in values):
+            return False
+        return sum(value.byte_size for value in values) <= 4 * sum(weight.byte_size for weight in weights) + SMALL

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -9,7 +10,6 @@ import torch
 from torchferry import torch_private
 from torchferry.capture.aliasing import Journal, Slot
 from torchferry.capture.operators import Arguments, Operator, flatten, shaped_like
-from torchferry.capture.strides import is_view_of
 from torchferry.capture.tensor import Traced
 from torchferry.errors import Unsupported
 from torchferry.ops.values import parts
@@ -29,13 +29,14 @@ class Writes:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.g = recorder, recorder.g
         self.journals: list[Journal] = []  # One for each branch or loop that is being recorded.
+        # By memory: how many of the user's tensors have been met in it, and whether it has been written.
+        self._tenants: Counter[int] = Counter()
+        self._written: set[int] = set()
 
     def record(self, operator: Operator, arguments: Arguments) -> Any:
         """Run an in-place or `out=` operator as its pure twin, and then assign the result."""
         targets = [x for key in operator.written for x in flatten(arguments[key])]
         returned = None if not operator.returns else targets[0] if len(operator.returns) == 1 else tuple(targets)
-        if operator.packet in ("aten::detach_", "aten::requires_grad_"):
-            return returned
         if operator.pure is None:
             return self._record_opaque(operator, arguments, targets, returned)
         kept = {key: x for key, x in arguments.items() if isinstance(key, int) or key not in operator.written}
@@ -83,14 +84,19 @@ class Writes:
                 continue
             self._remember(twin)
             twin.held = self.recorder.missing(Entangled(site), [], twin.real, twin.held.shape)
-        if root.external and any(
-            s is not root and is_view_of(s.real, root.real) for s in self.recorder.externals.values()
-        ):
-            self.g.depend(
-                None,
-                "This writes to memory that two of the model's tensors share.",
-                "Keep one tensor, and take views of it in forward.",
-            )
+        if root.external:
+            self._written.add(memory := torch_private.memory_of(root.real))
+            self._check_sharing(memory)
+
+    def meet(self, tensor: torch.Tensor) -> None:
+        """Call when one of the user's tensors is first used."""
+        self._tenants[memory := torch_private.memory_of(tensor)] += 1
+        self._check_sharing(memory)
+
+    def _check_sharing(self, memory: int) -> None:
+        if memory in self._written and self._tenants[memory] > 1:
+            cause = "Two of the model's tensors share memory, and one of them is written in place."
+            self.g.depend(None, cause, "Keep one tensor, and take views of it in forward.")
 
     def _remember(self, root: Slot) -> None:
         """Keep what is needed to undo a write."""
@@ -110,12 +116,3 @@ class Writes:
                 slot.root.held = self.recorder.missing(problem, [slot.root.held], slot.root.real)
             operator.call({key: self.recorder.real(x) for key, x in arguments.items()})
             return returned
-
-    def fill_diagonal(self, x: torch.Tensor, fill: Any) -> torch.Tensor:
-        """PyTorch's own kernel works with strides, which would fix the sizes."""
-        with self.recorder:
-            diagonal = x
-            while diagonal.ndim > 1:
-                diagonal = diagonal.diagonal()
-            diagonal.fill_(fill)
-        return x

@@ -24,23 +24,29 @@ from torchferry.graph.polynomial import (
     exact_quotient,
     from_terms,
     symbols_of,
+    total,
 )
 
-__all__ = ["Dim", "Expr", "Symbol", "interval", "nonnegative", "symbols_of"]
+__all__ = ["Dim", "Expr", "Symbol", "interval", "nonnegative", "symbols_of", "total"]
 
 Shape: TypeAlias = tuple[Dim, ...]
 END = 2**63 - 1  # As a slice bound: past the end of any axis.
+_LONGEST_FORMULA = 64
 
 
 def prod(factors: Iterable[Dim]) -> Dim:
-    product: Dim = 1
-    for factor in factors:
-        product = product * factor
-    return product
+    return math.prod(factors)  # type: ignore[type-var]
 
 
 def is_static(sizes: Iterable[Dim]) -> bool:
     return all(isinstance(size, int) for size in sizes)
+
+
+def is_unwieldy(size: Dim) -> bool:
+    """Whether a formula is so long that working with it further would take more than linear time."""
+    if isinstance(size, int):
+        return False
+    return max(len(size.terms), len(size.symbols), *(2 * atom.depth for atom in size.atoms())) > _LONGEST_FORMULA
 
 
 def floordiv(a: Dim, b: Dim) -> Dim:
@@ -136,11 +142,26 @@ def _ordered(*operands: Dim) -> list[Dim]:
 
 
 def minimum(a: Dim, b: Dim) -> Dim:
-    return a if nonnegative(b - a) else b if nonnegative(a - b) else call("min", *_ordered(a, b))
+    return _extreme("min", -1, a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
-    return b if nonnegative(b - a) else a if nonnegative(a - b) else call("max", *_ordered(a, b))
+    return _extreme("max", 1, b, a)
+
+
+def _extreme(function: str, sign: int, a: Dim, b: Dim) -> Dim:
+    for winner, loser in ((a, b), (b, a)):
+        if nonnegative(sign * (winner - loser)):
+            return winner
+    # max(max(p, q) + r, c) is max(p + r, c) where q + r <= c. So repeated crops do not nest.
+    for nested, other in ((a, b), (b, a)):
+        offset = constant_of(nested)
+        inner = rest.atom if isinstance(rest := nested - offset, Expr) else None
+        if isinstance(inner, Call) and inner.function == function:
+            for p, q in (inner.args, inner.args[::-1]):
+                if nonnegative(sign * (other - q - offset)):
+                    return _extreme(function, sign, p + offset, other)
+    return call(function, *_ordered(a, b))
 
 
 def broadcast(a: Dim, b: Dim) -> Dim:
@@ -149,23 +170,24 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         return a
     if a == 1 or isinstance(b, int):
         return b
-    if isinstance(a, int) or _leads(a, b):
+    if isinstance(a, int):
         return a
-    if _leads(b, a):
-        return b
-    return call("broadcast", *_ordered(*_broadcast_parts(a), *_broadcast_parts(b)))
+    first = _broadcast_parts(a)
+    second = [y for y in _broadcast_parts(b) if not any(_leads(x, y) for x in first)]
+    parts = [x for x in first if not any(_leads(y, x) for y in second)] + second
+    return parts[0] if len(parts) == 1 else call("broadcast", *_ordered(*parts))
 
 
-def _broadcast_parts(dim: Expr) -> tuple[Dim, ...]:
+def _broadcast_parts(dim: Expr) -> tuple[Any, ...]:
     atom = dim.atom
     return atom.args if isinstance(atom, Call) and atom.function == "broadcast" else (dim,)
 
 
 def _leads(a: Expr, b: Expr) -> bool:
     """Whether `b` is 1 whenever `a` is, which makes `a` their broadcast size."""
-    if nonnegative(a - 2):
+    if a == b or nonnegative(a - 2):
         return True
-    solved = solve(a - 1)
+    solved = solve(a - 1) if a.symbols <= b.symbols else None
     return solved is not None and substitute(b, solved) == 1
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeAlias
 
 _serials = itertools.count()
@@ -15,6 +15,7 @@ class Atom:
 
     symbols: frozenset[Symbol]
     is_condition = False  # Then it is 0 or 1, and so its own square.
+    depth = 0  # How deeply calls nest in it.
 
     def __init__(self) -> None:
         self.serial = next(_serials)
@@ -44,6 +45,7 @@ class Call(Atom):
         self.symbols = symbols_of(*args)
         super().__init__()
         self.function, self.args = function, args
+        self.depth = 1 + max(atom.depth for arg in args if isinstance(arg, Expr) for atom in arg.atoms())
         self.is_condition = function in ("nonnegative", "zero")
 
     def __repr__(self) -> str:
@@ -86,10 +88,7 @@ class Expr:
     def __add__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expr):
             return NotImplemented
-        terms = dict(self.terms)
-        for monomial, factor in terms_of(other).items():
-            terms[monomial] = terms.get(monomial, 0) + factor
-        return from_terms(terms)
+        return self if other == 0 else total((self, other))
 
     def __mul__(self, other: Dim) -> Dim:
         if not isinstance(other, int | Expr):
@@ -147,13 +146,7 @@ class Expr:
         return sorted(self.terms.items(), key=lambda t: (-len(t[0]), [a.serial for a in t[0]]))
 
     def map(self, replace: Callable[[Atom], Dim]) -> Dim:
-        total: Dim = 0
-        for monomial, factor in self.terms.items():
-            term: Dim = factor
-            for atom in monomial:
-                term = term * replace(atom)
-            total = total + term
-        return total
+        return total(math.prod(map(replace, monomial), start=factor) for monomial, factor in self.terms.items())
 
     def split(self, atom: Atom) -> tuple[Dim, Dim]:
         """Return (a, b) such that this expression is a * atom + b, and b lacks the atom."""
@@ -192,6 +185,15 @@ def constant_of(dim: Dim) -> int:
 def from_terms(terms: Terms) -> Dim:
     terms = {monomial: factor for monomial, factor in terms.items() if factor}
     return Expr(terms) if any(terms) else terms.get((), 0)
+
+
+def total(parts: Iterable[Dim]) -> Dim:
+    """Like `sum`, in time linear in the parts."""
+    terms: Terms = {}
+    for part in parts:
+        for monomial, factor in terms_of(part).items():
+            terms[monomial] = terms.get(monomial, 0) + factor
+    return from_terms(terms)
 
 
 def symbols_of(*dims: object) -> frozenset[Symbol]:

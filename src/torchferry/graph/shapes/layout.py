@@ -87,7 +87,9 @@ def slice_bounds(size: Dim, start: Dim, end: Dim, step: Dim) -> tuple[Dim, Dim]:
         first, last = (dims.clamp_index(bound, size, -1, size - 1) for bound in (start, end))
         return first, dims.ceildiv(dims.maximum(first - last, 0), -step)
     first, last = (dims.clamp_index(bound, size, 0, size) for bound in (start, end))
-    return first, dims.ceildiv(last if start == 0 else dims.maximum(last - first, 0), step)
+    # A start past the end need not be clamped to give no elements, and the formula stays simpler.
+    count = last if start == 0 else dims.maximum(last - (start if dims.nonnegative(start) else first), 0)
+    return first, dims.ceildiv(count, step)
 
 
 @shape_rule("Slice")
@@ -119,7 +121,7 @@ def concat(*parts: Value, axis: int) -> Type | Value:
         raise TypeError(f"cannot join {parts} along axis {axis}")
     columns = list(zip(*(part.shape for part in parts), strict=True))
     shape = [next((size for size in column if isinstance(size, int)), column[0]) for column in columns]
-    shape[axis] = sum(columns[axis])
+    shape[axis] = dims.total(columns[axis])
     return Type(parts[0].dtype, shape)
 
 
