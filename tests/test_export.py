@@ -336,6 +336,7 @@ def test_harmless_arguments_of_torch_onnx_export():
         ({"kwargs": [1]}, "must be a dict"),
         ({"f": "new folder/"}, "is a folder"),
         ({"f": "~no such user/m.onnx"}, "folder does not exist"),
+        ({"f": "m.ort"}, "format of its own"),
         ({"f": "m" * 300}, "name too long"),
         ({"f": "m\0"}, "Cannot write"),
         ({"f": "no such folder/m.onnx"}, "folder does not exist"),

@@ -70,8 +70,27 @@ def test_a_weight_as_an_input_or_an_output():
 
 
 def test_numpys_numbers_and_complex_ones_are_outputs():
-    result = torchferry.export(lambda x: (x, np.arange(2), np.float32(1.5), 2j), R(1))
-    assert [y.tolist() for y in result(R(1))[1:]] == [[0, 1], 1.5, [0, 2]]
+    result = torchferry.export(lambda x: (x, np.arange(2)[::-1], np.float32(1.5), 2j, np.str_("a")), R(1))
+    assert [y.tolist() for y in result(R(1))[1:]] == [[1, 0], 1.5, [0, 2]]
+
+
+@pytest.mark.parametrize(
+    ("model", "example", "cause"),
+    [
+        (torch.as_tensor, np.ones(2), "from_numpy"),
+        (lambda x: (x, map(torch.sin, [x])), R(2), "list of its items"),
+        (lambda x: (x, np.array([x, None], object)), R(2), "numpy"),
+    ],
+)
+def test_no_input_or_output_is_lost(model, example, cause):
+    with pytest.raises(ExportError, match=cause):
+        torchferry.export(model, example, verify=False)
+
+
+@pytest.mark.parametrize("entry", [None, Dim.DYNAMIC])
+def test_an_outputs_axis_keeps_its_size_unless_it_is_named(entry):
+    proto = exported(lambda x: -x, R(2), dynamic_axes={"x": {0: "n"}, "output": {0: entry}})
+    assert shapes(proto.graph.output) == [["n"]]
 
 
 class Slotted:

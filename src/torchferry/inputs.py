@@ -13,7 +13,7 @@ import numpy as np
 import torch
 
 from torchferry import trees
-from torchferry.errors import WrongArgument, is_text
+from torchferry.errors import Blocker, WrongArgument, is_text, suggestion
 from torchferry.graph import Dim, Shape, dims
 from torchferry.graph.dims import Symbol
 
@@ -57,7 +57,10 @@ class Call:
         keywords = sorted(kwargs, key=lambda name: order.get(name, len(order)))
         self.function, self.signature, self.positional = function, signature, len(args)
         self.arguments: dict[str, Any] = dict(zip(names, args, strict=True)) | {k: kwargs[k] for k in keywords}
-        found = [(path, leaf) for path, leaf in trees.leaves(self.arguments) if isinstance(leaf, torch.Tensor)]
+        leaves = trees.leaves(self.arguments)
+        found = [(path, leaf) for path, leaf in leaves if isinstance(leaf, torch.Tensor)]
+        if not found and any(isinstance(leaf, np.ndarray) for _, leaf in leaves):
+            raise WrongArgument("Only tensors are inputs, and numpy arrays are fixed. Pass torch.from_numpy(array).")
         self.paths = [path for path, _ in found]
         self.names = [trees.name_of(path, "") for path in self.paths]
         self.tensors = [tensor.detach() for _, tensor in found]
@@ -186,7 +189,7 @@ def _entry(spec: Any, name: str, axis: int, example: int) -> RecordedAxis | None
     if spec is None or hint == "STATIC" or (isinstance(spec, int) and spec == example):
         return None
     root = getattr(spec, "root", spec)
-    label = root if isinstance(root, str) else getattr(root, "__name__", "")
+    label = _label(root)
     if not label and not hint:
         raise WrongArgument(f"{spec!r} is not a name or a Dim for axis {axis} of {name!r}, whose size is {example}.")
     low, high = getattr(root, "min", None) or 0, getattr(root, "max", None)
@@ -245,6 +248,27 @@ def _symbolic(tensors: Mapping[str, torch.Tensor], declared: Declared) -> Axes:
     return axes
 
 
+def label_outputs(
+    dynamic_axes: Mapping[str, Mapping[int, Any]], input_names: Sequence[str], ranks: Mapping[str, int]
+) -> dict[str, dict[int, str]]:
+    """The names that `dynamic_axes` gives to the axes of outputs. `ranks` has every output."""
+    known = [*input_names, *ranks]
+    if unknown := sorted(dynamic_axes.keys() - set(known), key=str):
+        raise WrongArgument(
+            Blocker(f"dynamic_axes names {name!r}, which is not among {known}.", suggestion(str(name), known))
+            for name in unknown
+        )
+    return {
+        name: {_axis(name, axis, rank): _label(spec) for axis, spec in dynamic_axes[name].items() if _label(spec)}
+        for name, rank in ranks.items()
+        if name in dynamic_axes
+    }
+
+
+def _label(spec: Any) -> str:
+    return spec if isinstance(spec, str) else getattr(spec, "__name__", "")
+
+
 def _match_arguments(call: Call, names: Sequence[str], spec: Any) -> dict[trees.Path, Any]:
     """Pair each tensor with its part of `dynamic_shapes`, which mirrors the arguments."""
     if isinstance(spec, torch.export.ShapesCollection):
@@ -290,10 +314,10 @@ def _by_axis(name: str, tensor: torch.Tensor, spec: Any) -> dict[int, Any]:
         raise WrongArgument(
             f"Give {name!r} a dict of axes, or one entry for each of its {tensor.ndim} axes, not {spec!r}."
         )
-    return {axis_index(name, axis, tensor.ndim): part for axis, part in (spec or {}).items()}
+    return {_axis(name, axis, tensor.ndim): part for axis, part in (spec or {}).items()}
 
 
-def axis_index(name: str, axis: Any, rank: int) -> int:
+def _axis(name: str, axis: Any, rank: int) -> int:
     if not isinstance(axis, int) or not -rank <= axis < rank:
         raise WrongArgument(f"{name!r} has {rank} axes, so it has no axis {axis!r} to make dynamic.")
     return axis % rank

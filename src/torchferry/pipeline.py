@@ -13,11 +13,11 @@ import torch
 from torchferry import torch_private, trees
 from torchferry.capture import capture
 from torchferry.capture.conditions import Condition
-from torchferry.errors import Blocker, ExportError, suggestion
+from torchferry.errors import ExportError
 from torchferry.graph import DType, Graph, dims
 from torchferry.graph.dims import Symbol
 from torchferry.heap import young_collections_only
-from torchferry.inputs import Call, axis_index, declare_axes, port_names
+from torchferry.inputs import Call, declare_axes, label_outputs, port_names
 from torchferry.model import Model
 from torchferry.optimize import optimize
 from torchferry.options import Options
@@ -78,21 +78,8 @@ class Pipeline:
         names = port_names(
             "output_names", options.output_names, _names(self.captured.output_paths, "output"), self.input_names
         )
-        output_axes = {
-            name: {
-                axis_index(name, axis, value.rank): str(getattr(label, "__name__", label))
-                for axis, label in options.dynamic_axes[name].items()
-            }
-            for name, value in zip(names, graph.outputs, strict=True)
-            if name in options.dynamic_axes
-        }
-        known = [*self.input_names, *names]
-        if unknown := [name for name in options.dynamic_axes if name not in known]:
-            raise ExportError(
-                Blocker(f"dynamic_axes names {name!r}, which is not among {known}.", suggestion(str(name), known))
-                for name in unknown
-            )
-        self.output_names, self.output_axes = names, output_axes
+        ranks = {name: value.rank for name, value in zip(names, graph.outputs, strict=True)}
+        self.output_names, self.output_axes = names, label_outputs(options.dynamic_axes, self.input_names, ranks)
         self.graph = optimize(graph, fold_weights=options.do_constant_folding) if options.optimize else graph
         self._write_counts = list(map(torch_private.write_count, self.captured.weights))
         self._settled = False

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from torchferry import files
-from torchferry.errors import ExportError
+from torchferry.errors import ExportError, WrongArgument
 from torchferry.graph import Graph, Node, Value
 from torchferry.ops.values import tensor_of
 from torchferry.optimize.folding import byte_size
@@ -43,6 +43,8 @@ class OnnxModel:
         )
 
     def write(self, path: Path, *, external_data: bool | None, why_inline: str = "") -> None:
+        if path.suffix.lower() == ".ort":
+            raise WrongArgument("ONNX Runtime takes a .ort file for a format of its own. Name it .onnx.")
         layout = self.layout()
         too_large = writer.length_of(layout.model) > writer.LARGEST_FILE
         if (too_large or external_data) and why_inline:

@@ -7,7 +7,7 @@ import copy
 import dataclasses
 import functools
 import types
-from collections.abc import Callable, Container, Iterable, ValuesView
+from collections.abc import Callable, Container, Iterable, Iterator, ValuesView
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -147,12 +147,15 @@ def leaves(node: Any, path: Path = (), whole: Container[Path] = ()) -> list[tupl
 def results(node: Any, whole: Container[Path] = ()) -> list[tuple[Path, Any]]:
     """The leaves that become a graph's outputs: tensors, numbers and lists of dynamic length."""
     kinds = (torch.Tensor, WholeList, *_NUMBERS)
-    found = [(path, torch.tensor(x) if _is_array(x) else x) for path, x in leaves(node, (), whole)]
+    found = [(path, _as_result(leaf)) for path, leaf in leaves(node, (), whole)]
     return [(path, leaf) for path, leaf in found if isinstance(leaf, kinds)]
 
 
-def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, complex) or (isinstance(leaf, np.ndarray | np.generic) and leaf.dtype.kind in "biufc")
+def _as_result(leaf: Any) -> Any:
+    if isinstance(leaf, Iterator):
+        raise ExportError(f"A {type(leaf).__name__} cannot be an output. Return a list of its items.")
+    is_array = isinstance(leaf, complex | np.ndarray | np.generic) and np.asarray(leaf).dtype.kind not in "SU"
+    return torch.tensor(np.array(leaf, order="C")) if is_array and not isinstance(leaf, float) else leaf
 
 
 def first_tensor(output: Any) -> torch.Tensor | None:
