@@ -2,13 +2,15 @@
 
     python tests/opinfo.py --opsets 9 11 13 20 --dtypes float32 float16 int64 --dynamic --samples 20
 
-Each line is an operator that is refused or wrong. Exits 1 if any is wrong.
+Each line is an operator that is refused or wrong. Exits 1 if any is wrong. `--stress` adds the values and sizes that
+the samples leave out. Its lines need reading: they include the differences that docs/limits.md lists.
 """
 
 import argparse
 import collections
 import functools
 import itertools
+import math
 import multiprocessing
 import random
 import re
@@ -33,8 +35,14 @@ OPERATORS = {op.full_name: op for op in op_db if not _NO_ONE_ANSWER.search(op.fu
 # PyTorch does not say which of several equal elements these choose, unless it is told to be stable.
 _FREE_AT_TIES = frozenset(["topk", "kthvalue", "sort", "argsort"])
 # Their values must fit their sizes, and PyTorch reads out of bounds if they do not.
-_NOT_RESIZABLE = frozenset(["_segment_reduce"])
+_NOT_RESIZABLE = frozenset(["_segment_reduce", "linalg.ldl_solve"])
 _HALVES = (torch.float16, torch.bfloat16)
+_AWKWARD_FLOATS = {
+    "ties": [0, 0, 1, -1, 0.5, -1.5, 2],
+    "large": [120, -120, 3e4, -3e4, 1e-4],
+    "NaN": [math.nan],
+    "infinity": [math.inf, -math.inf, 0],
+}
 _SECONDS_PER_OPERATOR = 120
 TABLE = Path(__file__).parents[1] / "docs/operators.md"
 
@@ -61,17 +69,17 @@ class Case:
         first, args, kwargs = self.spec.unflatten([next(supply) if torch.is_tensor(x) else x for x in self.leaves])
         return self.op(first, *args, **kwargs)
 
-    def has_one_answer(self):
+    def has_one_answer(self, args):
         kwargs = self.spec.unflatten(self.leaves)[2]
         free = self.op.name in _FREE_AT_TIES and not kwargs.get("stable")
-        return not kwargs.get("dropout_p") and not any(free and _has_ties(args[0]) for args in self.inputs)
+        return not kwargs.get("dropout_p") and not (free and _has_ties(args[0])) and bool(eager(self.function, args))
 
     def __str__(self):
         return str([f"{str(x.dtype)[6:]}{list(x.shape)}" if torch.is_tensor(x) else x for x in self.leaves])
 
 
 def _has_ties(x):
-    return x.unique().numel() < x.numel()
+    return x.double().nan_to_num().unique().numel() < x.numel()
 
 
 def cases(name, dtype, seed=0, among=None):
@@ -96,7 +104,7 @@ def cases(name, dtype, seed=0, among=None):
         (leaves, spec), (others, _) = map(flatten, pair)
         try:
             case = Case(op, [leaves, others] if outline(leaves) == outline(others) else [leaves], spec)
-            runs = case.has_one_answer() and all(eager(case.function, args) for args in case.inputs)
+            runs = all(map(case.has_one_answer, case.inputs))
         except (RuntimeError, TypeError):  # A sparse sample, or a view of a larger storage.
             runs = False
         if runs:
@@ -120,16 +128,88 @@ def _compare(proto, function, args):
         assert_same(got, [x.to(y.dtype) for x, y in zip(exact, want, strict=True)])
 
 
-def judge(case, opset, *, dynamic=False):
-    """With `dynamic`, axes of equal size share a symbol, and verification varies them."""
-    options = {"opset_version": opset}
-    if dynamic and case.op.name not in _NOT_RESIZABLE:
-        shapes = [{axis: f"n{size}" for axis, size in enumerate(x.shape) if size > 1} for x in case.inputs[0]]
-        options |= {"dynamic_shapes": shapes, "verify": True}
+def _awkward_values(args):
+    """Labelled inputs, in which one tensor or all have values that samples leave out."""
+
+    def mixed(x, kind):
+        if x.is_complex():
+            return torch.view_as_complex(mixed(torch.view_as_real(x), kind))
+        if x.is_floating_point():
+            values = _AWKWARD_FLOATS[kind]
+        elif x.dtype is torch.bool:
+            return torch.full_like(x, kind == "large")
+        else:
+            values = [torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max] if kind == "large" else [0, 1, -1]
+        drawn = torch.tensor(values)[torch.randint(len(values), x.shape)].to(x.dtype)
+        return torch.where(torch.rand(x.shape) < max(0.3, 1 / max(x.numel(), 1)), drawn, x)
+
+    alike = [i for i, x in enumerate(args) if x.dtype is args[0].dtype]
+    for kind, places in itertools.product(
+        _AWKWARD_FLOATS, dict.fromkeys([tuple(alike[:1]), tuple(alike[-1:]), (*alike,)])
+    ):
+        if places and (kind in ("ties", "large") or args[0].is_floating_point()):
+            yield kind, tuple(mixed(x, kind) if i in places else x for i, x in enumerate(args))
+
+
+def _awkward_sizes(args, names):
+    """Labelled inputs, in which all axes of one size, or those of one name, are 0, 1 or longer."""
+
+    def resized(chosen, size):
+        for x, axes in zip(args, names, strict=True):
+            for axis in (axis for axis, name in axes.items() if name in chosen):
+                x = x.index_select(axis, torch.arange(size) % x.shape[axis])
+            yield x
+
+    sizes = {name: x.shape[axis] for x, axes in zip(args, names, strict=True) for axis, name in axes.items()}
+    for old in set(sizes.values()):
+        for new in {0, 1, old + 2} - {old}:
+            yield f"{old}->{new}", tuple(resized([name for name in sizes if sizes[name] == old], new))
+    for name in sizes:
+        yield f"{name}->1", tuple(resized([name], 1))
+
+
+def _stress(proto, case, names):
+    """What differs, among the awkward inputs that PyTorch accepts."""
+    faults = {}
+    for label, args in [*_awkward_values(case.inputs[0]), *_awkward_sizes(case.inputs[0], names)]:
+        try:
+            valid = case.has_one_answer(args)
+        except Exception:
+            continue
+        try:
+            if valid:
+                _compare(proto, case.function, args)
+        except Exception as error:
+            faults[label] = str(error)
+    assert not faults, f"{list(faults)}: {[*faults.values()][-1]}"
+
+
+def _scattered_in_memory(x):
+    return torch.stack([x, x], -1)[..., 0]
+
+
+def judge(case, opset, *, dynamic=False, stress=False):
+    """With `dynamic`, axes of equal size share a symbol, and verification varies them.
+
+    With `stress`, the example is not contiguous, and each dynamic axis has a symbol of its own.
+    """
+    example, fragile = case.inputs[0], case.op.name in _NOT_RESIZABLE
+    names = [
+        {axis: f"x{i}_{axis}" if stress else f"n{size}" for axis, size in enumerate(x.shape) if size > 1 - stress}
+        if dynamic and not fragile
+        else {}
+        for i, x in enumerate(example)
+    ]
+    if stress and "as_strided" not in case.op.name:
+        example = tuple(map(_scattered_in_memory, example))
     try:
-        proto = exported(case.function, case.inputs[0], **options)
+        proto = exported(
+            case.function, example, opset_version=opset, dynamic_shapes=names, verify=any(names) and not stress
+        )
         for args in case.inputs:
             _compare(proto, case.function, args)
+        if stress and not fragile:
+            _stress(proto, case, names)
     except torchferry.ExportError as error:
         cause = error.blockers[0].cause
         if "Verification failed" in cause or "fault in torchferry" in str(error):
@@ -171,7 +251,10 @@ def _prepare_to_fork():
 
 def _sweep(name, dtype, settings, options):
     chosen = list(itertools.islice(cases(name, getattr(torch, dtype), options.seed), options.samples))
-    return [worst(judge(case, opset, dynamic=dynamic) for case in chosen) for opset, dynamic in settings]
+    return [
+        worst(judge(case, opset, dynamic=dynamic, stress=options.stress) for case in chosen)
+        for opset, dynamic in settings
+    ]
 
 
 def main():
@@ -180,6 +263,7 @@ def main():
     parser.add_argument("--opsets", type=int, nargs="+", default=[20])
     parser.add_argument("--dtypes", nargs="+", default=["float32"])
     parser.add_argument("--dynamic", action="store_true", help="also try each sample with dynamic axes")
+    parser.add_argument("--stress", action="store_true", help="also try NaN, extremes, and sizes of 0 and 1")
     parser.add_argument("--samples", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

@@ -81,11 +81,6 @@ def threshold(g: Builder, x: Value, limit: Promoted, fill: Promoted) -> Value:
     return g.Where(x <= limit, fill, x)
 
 
-@translates("hardshrink")
-def hardshrink(g: Builder, x: Value, limit: Promoted) -> Value:
-    return g.Where(g.Abs(x) <= limit, 0, x)
-
-
 @translates("softshrink")
 def softshrink(g: Builder, x: Value, limit: float) -> Value:
     return x - g.Clip(x, min=-limit, max=limit)

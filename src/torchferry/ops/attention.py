@@ -6,7 +6,8 @@ import math
 from typing import Any
 
 from torchferry.graph import Builder, DType, Value, dims
-from torchferry.ops.registry import Axis, Promoted, translated, translates
+from torchferry.graph.elementary import wide
+from torchferry.ops.registry import Axis, Fixed, Promoted, translated, translates
 
 
 def _scale(q: Value, scale: Any) -> float | Value:
@@ -27,12 +28,11 @@ def _per_query_head(x: Value, q: Value) -> Value:
 
 def scores_of(q: Value, k: Value, mask: Value | None, causal: bool, scale: Any) -> Value:
     """What the softmax is taken of, in the dtype that PyTorch computes in."""
-    g, wide = q.g, q.dtype.wide
-    scores = (q.to(wide) * _scale(q, scale)) @ k.to(wide).swap()
+    g, scores = q.g, (wide(q) * _scale(q, scale)) @ wide(k).swap()
     if causal:
         scores = g.Where(g.arange(q.shape[-2]).unsqueeze(1) < g.arange(k.shape[-2]), -math.inf, scores)
     if mask:
-        scores = g.Where(mask, scores, -math.inf) if mask.dtype is DType.bool else scores + mask.to(wide)
+        scores = g.Where(mask, scores, -math.inf) if mask.dtype is DType.bool else scores + mask.to(scores.dtype)
     return scores
 
 
@@ -73,18 +73,9 @@ def attention(
 
 @translates("_scaled_dot_product_attention_math")
 def with_weights(
-    g: Builder,
-    q: Value,
-    k: Value,
-    v: Value,
-    mask: Value | None,
-    dropout: float,
-    causal: bool,
-    dropout_mask: Value | None,
-    *,
-    scale: Any = None,
-    enable_gqa: bool = False,
+    g: Builder, q: Value, k: Value, v: Value, *options: Fixed, scale: Any = None, enable_gqa: bool = False
 ) -> tuple[Value, Value]:
+    mask, dropout, causal, dropout_mask = options
     if enable_gqa:
         k, v = _per_query_head(k, q), _per_query_head(v, q)
     scores = scores_of(q, k, mask, causal, scale)
@@ -109,20 +100,10 @@ def flash(
 
 @translates("_scaled_dot_product_flash_attention_for_cpu_backward")
 def flash_backward(
-    g: Builder,
-    grad: Value,
-    q: Value,
-    k: Value,
-    v: Value,
-    y: Value,
-    log_total: Value,
-    dropout: float,
-    causal: bool,
-    *,
-    attn_mask: Any = None,
-    scale: Any = None,
+    g: Builder, *arguments: Fixed, attn_mask: Any = None, scale: Any = None
 ) -> tuple[Value, Value, Value]:
-    grad, q, k, v, y = (x.to(x.dtype.wide) for x in (grad, q, k, v, y))
+    grad, q, k, v, y = map(wide, arguments[:5])
+    causal = arguments[-1]
     keys = _per_query_head(k, q)
     weights = safe_softmax(g, scores_of(q, keys, attn_mask, causal, scale), 3)
     centre = g.ReduceSum(grad * y, axes=[3], keepdims=1)
@@ -137,21 +118,10 @@ def flash_backward(
 
 @translates("_native_multi_head_attention")
 def multi_head(
-    g: Builder,
-    q: Value,
-    k: Value,
-    v: Value,
-    width: int,
-    heads: int,
-    weight: Value,
-    bias: Value,
-    out_weight: Value,
-    out_bias: Value,
-    mask: Value | None,
-    need_weights: bool,
-    average: bool,
-    mask_type: int | None,
+    g: Builder, q: Value, k: Value, v: Value, width: int, heads: int, *rest: Fixed
 ) -> tuple[Value, Value | None]:
+    weight, bias, out_weight, out_bias, mask, need_weights, average, mask_type = rest
+
     def projected(x: Value, place: int) -> Value:
         y = translated("linear", x, *(p.slice(0, place * width, (place + 1) * width) for p in (weight, bias)))
         return y.reshape(*x.shape[:2], heads, width // heads).swap(1, 2)
@@ -164,15 +134,12 @@ def multi_head(
 
 
 @translates("_transformer_encoder_layer_fwd")
-def encoder_layer(g: Builder, x: Value, width: int, heads: int, *rest: Any) -> Value:
+def encoder_layer(g: Builder, x: Value, width: int, heads: int, *rest: Fixed) -> Value:
     gelu, norm_first, eps = rest[4:7]
     mask, mask_type = rest[15:]
 
     def attend(x: Value) -> Value:
-        weight, bias, out_weight, out_bias = rest[:4]
-        return multi_head(g, x, x, x, width, heads, weight, bias, out_weight, out_bias, mask, False, False, mask_type)[
-            0
-        ]
+        return multi_head(g, x, x, x, width, heads, *rest[:4], mask, False, False, mask_type)[0]
 
     def feed_forward(x: Value) -> Value:
         hidden = translated("gelu" if gelu else "relu", translated("linear", x, *rest[11:13]))

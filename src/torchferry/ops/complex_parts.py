@@ -24,10 +24,10 @@ _LINEAR: dict[tuple[tuple[int, ...], tuple[int, ...]], str] = {
         swapaxes swapdims t numpy_T expand expand_as broadcast_to broadcast_tensors slice narrow select split
         split_with_sizes unsafe_split unsafe_split_with_sizes tensor_split hsplit vsplit dsplit chunk unsafe_chunk
         unbind meshgrid as_strided unfold diagonal diag diag_embed diagflat block_diag tril triu cat concat
-        concatenate stack repeat tile repeat_interleave.self_int repeat_interleave.self_Tensor flip roll rot90
-        fft_fftshift fft_ifftshift index _unsafe_index index_select gather take take_along_dim embedding masked_select
+        concatenate stack repeat tile repeat_interleave.self_int repeat_interleave.self_Tensor flip roll
+        index _unsafe_index index_select gather take take_along_dim embedding masked_select
         reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d replication_pad2d replication_pad3d
-        pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im sum mean cumsum trace scalar_tensor
+        pixel_shuffle pixel_unshuffle channel_shuffle im2col col2im sum mean cumsum scalar_tensor
     """,
     ((), ()): "zeros zeros_like zero new_zeros empty empty_like empty_strided new_empty new_empty_strided",
     ((1,), ()): "full full_like fill",

@@ -16,53 +16,6 @@ def filter_attributes(window: Window) -> dict[str, Any]:
     return {"kernel_shape": kernel, "strides": window.strides, "pads": window.pads, "dilations": window.dilations}
 
 
-@translates("conv1d", "conv2d", "conv3d", "_convolution_mode")
-def conv(
-    g: Builder,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Sizes,
-    padding: Sizes | str,
-    dilation: Sizes,
-    groups: Dim,
-) -> Value:
-    count = weight.rank - 2
-    window = window_of(count, weight.shape[2:], stride, 0 if isinstance(padding, str) else padding, dilation)
-    if padding == "same":
-        window = window._replace(pads=[(reach - 1 + end) // 2 for end in (0, 1) for reach in window.reaches])
-
-    def convolve(x: Value) -> Value:
-        if window.is_static and isinstance(groups, int):
-            return g.Conv(x, weight, bias, group=groups, **filter_attributes(window))
-        return weigh_patches(patches(x, window), weight, bias, groups)
-
-    return require_filled(batched(x, count, convolve), count)
-
-
-@translates("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
-def conv_transpose(
-    g: Builder,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Sizes,
-    padding: Sizes,
-    output_padding: Sizes,
-    groups: Dim,
-    dilation: Sizes,
-) -> Value:
-    count = weight.rank - 2
-    window, extra = window_of(count, weight.shape[2:], stride, padding, dilation), per_axis(output_padding, count)
-
-    def convolve(x: Value) -> Value:
-        if window.is_static and dims.is_static([groups, *extra]):
-            return g.ConvTranspose(x, weight, bias, group=groups, output_padding=extra, **filter_attributes(window))
-        return spread_patches(x, weight, bias, groups, window, extra)
-
-    return batched(x, count, convolve)
-
-
 @translates("convolution", "_convolution")
 def convolution(
     g: Builder,
@@ -70,16 +23,41 @@ def convolution(
     weight: Value,
     bias: Value | None,
     stride: Sizes,
-    padding: Sizes,
+    padding: Sizes | str,
     dilation: Sizes,
     transposed: bool,
     output_padding: Sizes,
     groups: Dim,
     *_: Any,
 ) -> Value:
-    if transposed:
-        return conv_transpose(g, x, weight, bias, stride, padding, output_padding, groups, dilation)
-    return conv(g, x, weight, bias, stride, padding, dilation, groups)
+    count = weight.rank - 2
+    window = window_of(count, weight.shape[2:], stride, 0 if isinstance(padding, str) else padding, dilation)
+    if padding == "same":
+        window = window._replace(pads=[(reach - 1 + end) // 2 for end in (0, 1) for reach in window.reaches])
+    extra = per_axis(output_padding, count) if transposed else None
+
+    def convolve(x: Value) -> Value:
+        if window.is_static and dims.is_static([groups, *(extra or ())]):
+            op = "ConvTranspose" if extra else "Conv"
+            return g.emit(op, x, weight, bias, group=groups, output_padding=extra, **filter_attributes(window))
+        if extra:
+            return spread_patches(x, weight, bias, groups, window, extra)
+        return weigh_patches(patches(x, window), weight, bias, groups)
+
+    y = batched(x, count, convolve)
+    return y if transposed else require_filled(y, count)
+
+
+@translates("conv1d", "conv2d", "conv3d", "_convolution_mode")
+def conv(g: Builder, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
+    stride, padding, dilation, groups = options
+    return convolution(g, x, weight, bias, stride, padding, dilation, False, [], groups)
+
+
+@translates("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")
+def conv_transpose(g: Builder, x: Value, weight: Value, bias: Value | None, *options: Any) -> Value:
+    stride, padding, output_padding, groups, dilation = options
+    return convolution(g, x, weight, bias, stride, padding, dilation, True, output_padding, groups)
 
 
 @translates("conv_tbc")

@@ -100,7 +100,7 @@ _WINDOWS: dict[str, Callable[..., Value]] = {
 
 
 @translates(*_WINDOWS)
-def window(g: Builder, length: Dim, periodic: bool = True, *parameters: float, op: str, result: DType) -> Value:
+def window(g: Builder, length: Dim, periodic: bool = True, *parameters: Any, op: str, result: DType) -> Value:
     places = g.arange(length).to(result.wide) * 2 / dims.maximum(length - (not periodic), 1) - 1
     values = _WINDOWS[op](places, *parameters)
     return values if dims.gt(length, 1) == 1 else g.Where(g.tensor(length) > 1, values, 1)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from torchferry.graph import Builder, DType, Value
 from torchferry.graph.ir import Type
 from torchferry.graph.regions import pool_regions
 from torchferry.ops.convolution import filter_attributes
-from torchferry.ops.registry import translates
+from torchferry.ops.registry import Fixed, translates
 from torchferry.ops.windows import window_of
 
 
@@ -94,9 +93,8 @@ def ps_roi_pool(g: Builder, x: Value, rois: Value, scale: float, height: int, wi
 
 
 @translates("torchvision::deform_conv2d")
-def deform_conv(g: Builder, x: Value, weight: Value, offset: Value, mask: Value, bias: Value, *rest: Any) -> Value:
-    *numbers, use_mask = rest
-    *spacing, groups, offset_groups = map(g.fixed, numbers)
+def deform_conv(g: Builder, x: Value, weight: Value, offset: Value, mask: Value, bias: Value, *rest: Fixed) -> Value:
+    *spacing, groups, offset_groups, use_mask = rest
     window = window_of(2, weight.shape[2:], spacing[:2], spacing[2:4], spacing[4:])
     inputs = (x, weight, offset, bias, mask if use_mask else None)
     return g.DeformConv(*inputs, group=groups, offset_group=offset_groups, **filter_attributes(window))

@@ -6,10 +6,11 @@ from typing import Any
 
 from torchferry.errors import Unsupported
 from torchferry.graph import Builder, DType, Value, dims
+from torchferry.graph.elementary import wide
 from torchferry.graph.indices import cropped, merged, progression, signed
 from torchferry.graph.ir import Type
 from torchferry.ops.indexing import repeated_places, true_places
-from torchferry.ops.reductions import vector_norm
+from torchferry.ops.reductions import renorm
 from torchferry.ops.registry import translates
 from torchferry.ops.scattering import scatter_slices
 
@@ -24,11 +25,8 @@ def embedding(g: Builder, table: Value, index: Value, *_: Any) -> Value:
 @translates("embedding_renorm")
 def embedding_renorm(g: Builder, table: Value, index: Value, max_norm: float, power: float) -> Value:
     index = signed(merged(index), table.shape[0])
-    rows = embedding(g, table, index).to(table.dtype.wide)
-    norms = vector_norm(g, rows, power, (1,), keepdim=True)
-    return scatter_slices(
-        table, 0, index, (rows * g.Where(norms > max_norm, max_norm / (norms + 1e-7), 1)).to(table.dtype)
-    )
+    rows = renorm(g, wide(embedding(g, table, index)), power, 0, max_norm)
+    return scatter_slices(table, 0, index, rows.to(table.dtype))
 
 
 @translates("embedding_bag", "_embedding_bag", "_embedding_bag_forward_only")
@@ -50,7 +48,7 @@ def embedding_bag(
     if padding is not None and padding < 0:
         padding = g.fixed(table.shape[0]) + padding if op == "embedding_bag" else None
     index = merged(index)
-    rows = embedding(g, table, index).to(table.dtype.wide)
+    rows = wide(embedding(g, table, index))
     if weights:
         rows = rows * merged(weights).to(rows.dtype).unsqueeze(1)
     first, length = progression(offsets) or (-1, 0)

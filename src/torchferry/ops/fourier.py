@@ -6,10 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph.elementary import wide
 from torchferry.graph.indices import cropped, merged
 from torchferry.ops.complex_math import divide, view_as_real
-from torchferry.ops.registry import Ints, translated, translates, translates_complex
-from torchferry.ops.values import Complex, Held, from_parts, parts
+from torchferry.ops.joining import pad, padded
+from torchferry.ops.registry import Ints, translates, translates_complex
+from torchferry.ops.strided import unfold
+from torchferry.ops.values import Complex, Held, each, from_parts, parts
 
 # Which side of each transform holds half a spectrum, and whether it is an inverse.
 _KINDS = {
@@ -54,10 +57,6 @@ def transform(x: Held, axes: Ints, lengths: Sequence[Dim], half: str, inverse: b
     return x
 
 
-def _widened(x: Held, dtype: DType) -> Held:
-    return from_parts(*(part.to(dtype.wide) for part in parts(x)))
-
-
 @translates_complex(*(f"fft_{kind}{rank}" for kind in _KINDS for rank in ("", "2", "n")))
 @translates("fft_hfft", "fft_hfft2", "fft_hfftn", "fft_irfft", "fft_irfft2", "fft_irfftn")
 def fft(g: Builder, x: Held, sizes: Any, axes: Ints | None, norm: str | None, *, op: str, result: DType) -> Held:
@@ -69,30 +68,25 @@ def fft(g: Builder, x: Held, sizes: Any, axes: Ints | None, norm: str | None, *,
         whole[-1] = 2 * (whole[-1] - 1)
     lengths = [default if size == -1 else size for size, default in zip(sizes or whole, whole, strict=True)]
     power = _NORMS.index(norm or "backward")
-    y = transform(_widened(x, result), axes, lengths, half, inverse, 2 - power if inverse else power)
+    y = transform(
+        each(x, lambda part: part.to(result.wide)), axes, lengths, half, inverse, 2 - power if inverse else power
+    )
     return y if half == "input" else Complex.of(g, y, result)
 
 
 @translates_complex("_fft_c2c")
 def complex_to_complex(g: Builder, z: Complex, axes: Ints, norm: int, forward: bool) -> Held:
-    return transform(_widened(z, z.dtype), axes, [z.shape[axis] for axis in axes], "", not forward, norm)
+    return transform(z.map(wide), axes, [z.shape[axis] for axis in axes], "", not forward, norm)
 
 
 @translates_complex("_fft_r2c")
 def real_to_complex(g: Builder, x: Value, axes: Ints, norm: int, onesided: bool) -> Held:
-    return transform(_widened(x, x.dtype), axes, [x.shape[axis] for axis in axes], "output" * onesided, False, norm)
+    return transform(wide(x), axes, [x.shape[axis] for axis in axes], "output" * onesided, False, norm)
 
 
 @translates_complex("_fft_c2r")
 def complex_to_real(g: Builder, z: Complex, axes: Ints, norm: int, last: Dim) -> Held:
-    return transform(_widened(z, z.dtype), axes, [*(z.shape[axis] for axis in axes[:-1]), last], "input", True, norm)
-
-
-@translates("fft_fftshift", "fft_ifftshift")
-def shift(g: Builder, x: Value, axes: Ints | None, *, op: str) -> Value:
-    for axis in range(x.rank) if axes is None else axes:
-        x = translated("roll", x, [(x.shape[axis] + (op == "fft_ifftshift")) // 2], [axis])
-    return x
+    return transform(z.map(wide), axes, [*(z.shape[axis] for axis in axes[:-1]), last], "input", True, norm)
 
 
 @translates("fft_fftfreq", "fft_rfftfreq")
@@ -102,9 +96,9 @@ def frequencies(g: Builder, count: Dim, spacing: Any, *, op: str) -> Value:
 
 
 def _centred_window(g: Builder, window: Held | None, length: Dim | None, size: Dim, dtype: DType) -> Held:
-    window = _widened(window or g.full([size if length is None else length], 1, dtype), dtype)
+    window = window or g.full([size if length is None else length], 1, dtype)
     spare = size - window.shape[0]
-    return from_parts(*(g.Pad(part, pads=[spare // 2, spare - spare // 2]) for part in parts(window)))
+    return each(window, lambda part: padded(part.to(dtype.wide), 0, spare // 2, spare - spare // 2))
 
 
 def _times(a: Held, b: Held) -> Held:
@@ -116,24 +110,13 @@ def _times(a: Held, b: Held) -> Held:
 @translates_complex("stft.default")
 @translates("stft.default")
 def stft(
-    g: Builder,
-    x: Held,
-    size: Dim,
-    hop: Dim | None,
-    window_length: Dim | None,
-    window: Held | None,
-    normalized: bool,
-    onesided: bool | None,
-    return_complex: bool | None,
-    align_to_window: bool | None,
+    g: Builder, x: Held, size: Dim, hop: Dim | None, window_length: Dim | None, window: Held | None, *flags: bool
 ) -> Held:
+    normalized, onesided, return_complex, align_to_window = flags
     hop, real = size // 4 if hop is None else hop, not any(isinstance(y, Complex) for y in (x, window))
-    signal = list(parts(_widened(x, x.dtype)))
-    if align_to_window and window_length is not None:
-        spare = (size - window_length) // 2
-        signal = [translated("constant_pad_nd", part, [spare, size - window_length - spare], 0.0) for part in signal]
-    g.require(dims.ge(signal[0].shape[-1], size))
-    frames = from_parts(*(translated("unfold", part, -1, size, hop) for part in signal))
+    spare = size - window_length if align_to_window and window_length is not None else 0
+    signal = each(x, lambda part: padded(wide(part), -1, spare // 2, spare - spare // 2))
+    frames = each(signal, lambda part: unfold(g, part, x.rank - 1, size, hop))
     frames = _times(frames, _centred_window(g, window, window_length, size, x.dtype))
     half = "output" if (real if onesided is None else onesided) else ""
     spectrum = Complex(*(part.swap() for part in parts(_along(frames, -1, size, half, False, normalized))))
@@ -146,7 +129,7 @@ def centred_stft(
     g: Builder, x: Held, size: Dim, hop: Any, length: Any, window: Any, center: bool, mode: str, *rest: Any
 ) -> Held:
     if center:
-        x = from_parts(*(translated("pad", part, [size // 2] * 2, mode, None) for part in parts(x)))
+        x = each(x, lambda part: pad(g, part, [size // 2] * 2, mode))
     return stft(g, x, size, hop, length, window, *rest)
 
 
@@ -159,8 +142,8 @@ def _overlap_add(frames: Value, hop: int) -> Value:
     g, (*batch, count, size) = frames.g, frames.shape
     pieces = dims.ceildiv(size, hop)
     span = (count + pieces - 1) * hop
-    rows = translated("constant_pad_nd", frames, [0, pieces * hop - size], 0.0).reshape(*batch, count, pieces, hop)
-    rows = translated("constant_pad_nd", rows.swap(-3, -2), [0, 0, 0, pieces], 0.0)
+    rows = padded(frames, -1, 0, pieces * hop - size).reshape(*batch, count, pieces, hop)
+    rows = padded(rows.swap(-3, -2), -2, 0, pieces)
     rows = cropped(merged(rows, len(batch)), len(batch), pieces * span).reshape(*batch, pieces, span)
     return g.ReduceSum(rows, axes=[len(batch)], keepdims=0)
 
@@ -181,17 +164,16 @@ def istft(
 ) -> Held:
     hop, count = hop or size // 4, z.shape[-1]
     window = _centred_window(g, window, window_length, size, z.dtype)
-    spectra = _widened(z.map(Value.swap), z.dtype)
+    spectra = z.map(Value.swap).map(wide)
     frames = _times(_along(spectra, -1, size, "" if return_complex else "input", True, 2 - normalized), window)
     energy = _times(window, window)
     start, span = size // 2 * center, size + hop * (count - 1)
     kept = span - 2 * start if length is None else dims.minimum(length, span - start)
 
-    def summed(x: Held) -> Held:
-        wholes = (_overlap_add(part.expand(*part.shape[:-2], count, size), hop) for part in parts(x))
-        return from_parts(*(cropped(y, y.rank - 1, kept, start) for y in wholes))
+    def summed(x: Value) -> Value:
+        whole = _overlap_add(x.expand(*x.shape[:-2], count, size), hop)
+        return cropped(whole, whole.rank - 1, kept, start)
 
-    signal, envelope = summed(frames), summed(energy)
+    signal, envelope = each(frames, summed), each(energy, summed)
     signal = divide(g, signal, envelope) if isinstance(signal, Complex) else signal / envelope
-    missing = 0 if length is None else length - kept
-    return from_parts(*(translated("constant_pad_nd", part, [0, missing], 0.0) for part in parts(signal)))
+    return signal if length is None else each(signal, lambda part: padded(part, -1, 0, length - kept))

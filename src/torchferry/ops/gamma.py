@@ -44,12 +44,6 @@ def lgamma(g: Builder, x: Promoted) -> Value:
     return cases((pole, math.inf), (root, 0), (x < 0, reflected), otherwise=direct)
 
 
-@translates("mvlgamma")
-def mvlgamma(g: Builder, x: Promoted, p: int) -> Value:
-    terms = lgamma(g, x.to(DType.float64).unsqueeze(-1) - np.arange(p) / 2)
-    return total(terms, -1) + p * (p - 1) / 4 * math.log(math.pi)
-
-
 @translates("digamma")
 def digamma(g: Builder, x: Promoted) -> Value:
     x = x.to(DType.float64)

@@ -6,8 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from torchferry.graph import Builder, Dim, Value, dims
+from torchferry.graph.elementary import wide
 from torchferry.graph.indices import cropped
-from torchferry.ops.registry import Ints, translated, translates
+from torchferry.ops.convolution import convolution
+from torchferry.ops.creation import eye
+from torchferry.ops.joining import padded
+from torchferry.ops.registry import Fixed, translated, translates
 from torchferry.ops.windows import per_axis
 
 
@@ -45,28 +49,17 @@ def _transposed(grad: Value, sizes: Sequence[Dim], forward: Callable[[Value, int
 
     `forward(x, place)` applies one axis's map to (1, rows, size). On the identity it gives that map's matrix.
     """
-    g, grad = grad.g, grad.to(grad.dtype.wide)
+    g, grad = grad.g, wide(grad)
     for place, size in enumerate(sizes):
-        identity = g.Equal(g.arange(size).reshape(1, size, 1), g.arange(size)).to(grad.dtype)
+        identity = eye(g, size).unsqueeze(0).to(grad.dtype)
         axis = place - len(sizes)
         grad = (grad.move(axis, -1) @ forward(identity, place).squeeze(0).swap()).move(-1, axis)
     return grad
 
 
 @translates("avg_pool2d_backward", "avg_pool3d_backward")
-def avg_pool_backward(
-    g: Builder,
-    grad: Value,
-    x: Value,
-    kernel: Ints,
-    stride: Ints,
-    padding: Ints,
-    ceil_mode: bool,
-    count_padding: bool,
-    divisor: int | None,
-    *,
-    op: str,
-) -> Value:
+def avg_pool_backward(g: Builder, grad: Value, x: Value, *options: Fixed, op: str) -> Value:
+    kernel, stride, padding, ceil_mode, count_padding, divisor = options
     count = 2 if "2d" in op else 3
     window = [per_axis(values, count) for values in (kernel, stride or kernel, padding)]
 
@@ -104,39 +97,27 @@ def upsample_backward(
 def _framed(x: Value, starts: Sequence[Dim], sizes: Sequence[Dim]) -> Value:
     """Cut the last axes to `sizes` from `starts`, with zeros where they are too short."""
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True), x.rank - len(sizes)):
-        missing = dims.maximum(start + size - x.shape[axis], 0)
-        x = translated("constant_pad_nd", x, [*[0, 0] * (x.rank - 1 - axis), 0, missing], 0.0)
-        x = cropped(x, axis, size, start)
+        x = cropped(padded(x, axis, 0, dims.maximum(start + size - x.shape[axis], 0)), axis, size, start)
     return x
 
 
 @translates("convolution_backward")
 def convolution_backward(
-    g: Builder,
-    grad: Value,
-    x: Value,
-    weight: Value,
-    bias_sizes: Any,
-    stride: Ints,
-    padding: Ints,
-    dilation: Ints,
-    transposed: bool,
-    output_padding: Ints,
-    groups: int,
-    wanted: Sequence[bool],
+    g: Builder, grad: Value, x: Value, weight: Value, _bias_sizes: Any, *options: Fixed
 ) -> list[Value | None]:
+    stride, padding, dilation, transposed, _output_padding, groups, wanted = options
     count = weight.rank - 2
     steps, edges, gaps = (per_axis(values, count) for values in (stride, padding, dilation))
     zeros = [0] * count
     pads, starts = (edges, zeros) if transposed else (zeros, edges)
-    spread = translated("convolution", grad, weight, None, steps, pads, gaps, not transposed, zeros, groups)
+    spread = convolution(g, grad, weight, None, steps, pads, gaps, not transposed, zeros, groups)
 
     # The weight's gradient is a convolution that sums over the batch, with strides and dilations exchanged.
     image, kernel = (grad, x) if transposed else (x, grad)
     batch, channels, *sizes = image.shape
     image = image.reshape(batch, groups, channels // groups, *sizes).swap(0, 2)
     image = image.reshape(channels // groups, groups * batch, *sizes)
-    taps = translated("convolution", image, kernel.swap(0, 1), None, gaps, edges, steps, False, zeros, groups)
+    taps = convolution(g, image, kernel.swap(0, 1), None, gaps, edges, steps, False, zeros, groups)
     results = [
         _framed(spread, starts, x.shape[2:]),
         _framed(taps.swap(0, 1), zeros, weight.shape[2:]),

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
 from torchferry.graph.indices import along, merged, resized, without_edges
+from torchferry.ops.elementwise import mul
 from torchferry.ops.indexing import coordinates
 from torchferry.ops.registry import Ints, Promoted, translates
-from torchferry.ops.views import meshgrid
 
 
 @translates("cat", "concat", "concatenate")
@@ -24,11 +24,6 @@ def cat(g: Builder, parts: Sequence[Value], axis: int, *, result: DType) -> Valu
 @translates("stack")
 def stack(g: Builder, parts: Sequence[Value], axis: int, *, result: DType) -> Value:
     return cat(g, [part.unsqueeze(axis) for part in parts], axis, result=result)
-
-
-@translates("column_stack")
-def column_stack(g: Builder, parts: Sequence[Value], *, result: DType) -> Value:
-    return cat(g, [part if part.rank > 1 else part.reshape(part.numel, 1) for part in parts], 1, result=result)
 
 
 @translates("repeat", "tile")
@@ -58,13 +53,6 @@ def roll(g: Builder, x: Value, shifts: Sequence[Dim], axes: Ints) -> Value:
     return x
 
 
-@translates("rot90")
-def rot90(g: Builder, x: Value, turns: int, axes: Ints) -> Value:
-    a, b = axes
-    x = flip(g, x, [[], [b], [a, b], [a]][turns % 4])
-    return x.swap(a, b) if turns % 2 else x
-
-
 @translates("constant_pad_nd")
 def constant_pad(g: Builder, x: Value, amounts: Sequence[Dim], fill: float) -> Value:
     return pad(g, x, amounts, "constant", fill)
@@ -91,20 +79,22 @@ def pad(g: Builder, x: Value, amounts: Sequence[Dim], mode: str, fill: float | N
     for axis, size in enumerate(x.shape):
         before, after = rest[axis], rest[axis + x.rank]
         g.require(dims.le(dims.maximum(before, after), size))
-        ends = [
-            x.slice(axis, size - before if isinstance(before, dims.Expr) else -before or size),
-            x.slice(axis, 0, after),
-        ]
-        joined = cat(g, [ends[0], x, ends[1]], axis, result=x.dtype)
+        tail = x.slice(axis, size - before if isinstance(before, dims.Expr) else -before or size)
+        joined = cat(g, [tail, x, x.slice(axis, 0, after)], axis, result=x.dtype)
         x = g.shaped(joined, resized(x.shape, axis, before + size + after))
     return x
+
+
+def padded(x: Value, axis: int, before: Dim, after: Dim, fill: float = 0) -> Value:
+    """Negative amounts crop."""
+    return constant_pad(x.g, x, [*[0, 0] * (x.rank - 1 - axis % x.rank), before, after], fill)
 
 
 @translates("block_diag")
 def block_diag(g: Builder, blocks: Sequence[Value], *, result: DType) -> Value:
     blocks = [block.to(result).unsqueeze(*range(2 - block.rank)) for block in blocks]
     widths = [block.shape[1] for block in blocks]
-    rows = [g.Pad(block, pads=[0, sum(widths[:i]), 0, sum(widths[i + 1 :])]) for i, block in enumerate(blocks)]
+    rows = [padded(block, 1, sum(widths[:i]), sum(widths[i + 1 :])) for i, block in enumerate(blocks)]
     return cat(g, rows, 0, result=result)
 
 
@@ -114,12 +104,7 @@ def kron(g: Builder, a: Promoted, b: Promoted) -> Value:
     a, b = (x.unsqueeze(*range(rank - x.rank)) for x in (a, b))
     shape = [m * n for m, n in zip(a.shape, b.shape, strict=True)]
     a, b = a.unsqueeze(*range(1, 2 * rank, 2)), b.unsqueeze(*range(0, 2 * rank, 2))
-    return (a & b if a.dtype is DType.bool else a * b).reshape(*shape)
-
-
-@translates("cartesian_prod")
-def cartesian_prod(g: Builder, vectors: Sequence[Value], *, result: DType) -> Value:
-    return stack(g, list(map(merged, meshgrid(g, vectors))), 1, result=result) if vectors[1:] else vectors[0]
+    return mul(g, a, b).reshape(*shape)
 
 
 @translates("combinations")

@@ -43,7 +43,7 @@ def _triangular(a: Complex, *, upper: bool, unit: bool = False) -> Value:
 
 @translates_complex("linalg_matrix_exp", "matrix_exp", "linalg_matrix_power", "matrix_power")
 def series(g: Builder, a: Complex, *arguments: int, op: str) -> Complex:
-    return _extracted(translated(op, _embedded(a), *map(g.fixed, arguments)))
+    return _extracted(translated(op, _embedded(a), *arguments))
 
 
 @translates_complex("linalg_inv_ex")

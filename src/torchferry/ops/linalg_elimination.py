@@ -6,6 +6,7 @@ import math
 
 from torchferry.errors import Unsupported
 from torchferry.graph import Builder, DType, Value, dims
+from torchferry.graph.elementary import total
 from torchferry.graph.ir import Type
 from torchferry.ops import matrices as m
 from torchferry.ops.registry import Ints, translates
@@ -122,7 +123,7 @@ def determinant(g: Builder, a: Value, *, op: str) -> tuple[Value, ...]:
     if op == "_linalg_det":
         return m.along("ReduceProd", terms, -1, keep=False), *_internal(a)
     sign = m.along("ReduceProd", m.precise(terms > 0) - m.precise(terms < 0), -1, keep=False)
-    return sign, m.along("ReduceSum", g.Log(g.Abs(terms)), -1, keep=False), *_internal(a)
+    return sign, total(g.Log(g.Abs(terms)), -1), *_internal(a)
 
 
 @translates("logdet")

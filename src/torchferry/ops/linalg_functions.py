@@ -6,10 +6,11 @@ import math
 from typing import Any
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph.elementary import total, wide
 from torchferry.ops import matrices as m
 from torchferry.ops.linalg_elimination import inverse
 from torchferry.ops.linalg_jacobi import singular_values
-from torchferry.ops.registry import Ints, Promoted, translates
+from torchferry.ops.registry import Fixed, Ints, Promoted, translates
 
 _TAYLOR_TERMS = 18  # At a norm of one, the next term is 1 / 19!, which float64 cannot see.
 
@@ -36,8 +37,8 @@ def matrix_exp(g: Builder, a: Value) -> Value:
     halvings = m.only((norm > 1) & (norm < math.inf), g.Ceil(g.Log(norm) / math.log(2)))
     small = a / g.Pow(2, halvings) + (norm - norm)  # All NaN if an entry is not finite.
 
-    def add_term(k: Value, total: Value) -> list[Value]:
-        return [one + small @ total / m.precise(k + 1)]
+    def add_term(k: Value, series: Value) -> list[Value]:
+        return [one + small @ series / m.precise(k + 1)]
 
     def square(k: Value, power: Value) -> list[Value]:
         return [g.Where(m.precise(k) < halvings, power @ power, power)]
@@ -65,33 +66,26 @@ def linalg_vander(g: Builder, x: Promoted, *, N: Dim | None = None) -> Value:
 def _norm(a: Value, order: Any) -> Value:
     g = a.g
     if order == "fro":
-        return _frobenius(a.to(a.dtype.wide)).squeeze(-2, -1)
-    if order in ("nuc", 2, -2):
-        sizes = singular_values(a)
-    else:
-        sizes = m.along("ReduceSum", g.Abs(a), -2 if abs(order) == 1 else -1, keep=False)
-    total = m.along("ReduceSum", sizes, -1, keep=False)
+        return _frobenius(wide(a)).squeeze(-2, -1)
+    sizes = singular_values(a) if order in ("nuc", 2, -2) else total(g.Abs(a), -2 if abs(order) == 1 else -1)
+    summed = total(sizes, -1)
     if order == "nuc":
-        return total
+        return summed
     # The sum is NaN if a size is, and zero if there are none.
-    return g.Where(total > 0, m.along("ReduceMax" if order > 0 else "ReduceMin", sizes, -1, keep=False), total)
+    return g.Where(summed > 0, m.along("ReduceMax" if order > 0 else "ReduceMin", sizes, -1, keep=False), summed)
 
 
 @translates("linalg_matrix_norm")
-def matrix_norm(g: Builder, a: Promoted, order: float, axes: Ints, keepdim: bool) -> Value:
-    return _norm_over(a, order, axes, keepdim)
-
-
-def _norm_over(a: Value, order: float | str, axes: Ints, keepdim: bool) -> Value:
+def matrix_norm(g: Builder, a: Promoted, order: Fixed, axes: Ints, keepdim: bool) -> Value:
     axes = [axis % a.rank for axis in axes]
     norm = _norm(a.permute(*(axis for axis in range(a.rank) if axis not in axes), *axes), order)
     return norm.unsqueeze(*axes) if keepdim else norm
 
 
 @translates("nuclear_norm")
-def nuclear_norm(g: Builder, a: Value, *arguments: Any) -> Value:
+def nuclear_norm(g: Builder, a: Value, *arguments: Fixed) -> Value:
     *axes, keepdim = arguments
-    return _norm_over(a, "nuc", axes[0] if axes else (0, 1), keepdim)
+    return matrix_norm(g, a, "nuc", axes[0] if axes else (0, 1), keepdim)
 
 
 @translates("linalg_cond")

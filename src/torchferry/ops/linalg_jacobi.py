@@ -9,10 +9,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import numpy as np
-
 from torchferry.errors import Unsupported
 from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph.elementary import any_true, epsilon, total
 from torchferry.graph.ir import Type
 from torchferry.ops import matrices as m
 from torchferry.ops.linalg_householder import qr
@@ -61,7 +60,7 @@ def _orthogonalised(a: Value, *riders: Value) -> tuple[Value, ...]:
 
     def sweep(_: Value, *state: Value) -> list[Value]:
         turned, *rest = m.repeat(count, turn, g.full((*a.shape[:-1], 1), False, DType.bool), *state)
-        return [m.along("ReduceSum", turned.to(DType.float32), *range(a.rank), keep=False) > 0, *rest]
+        return [any_true(turned), *rest]
 
     return g.loop(_MOST_SWEEPS, [a, *riders], sweep, proceed=g.tensor(True))
 
@@ -106,11 +105,6 @@ def _vectors(a: Value, kind: str, values: str, *shapes: tuple[Dim, Dim]) -> tupl
         f"Use only the values (torch.linalg.{values}), or torch.linalg.pinv, polar or matrix_sqrth.",
     )
     return a.g.missing(problem, [a], [Type(a.dtype, (*a.shape[:-2], *shape)) for shape in shapes])
-
-
-@translates("linalg_svdvals")
-def svdvals(g: Builder, a: Value, *, driver: str = "") -> Value:
-    return singular_values(a)
 
 
 @translates("_linalg_svd")
@@ -169,7 +163,7 @@ def tolerances(a: Value, atol: Any, rtol: Any) -> tuple[Value, Value]:
     g = a.g
     absolute = g.tensor(0 if atol is None else atol, DType.float64)
     if rtol is None:
-        rounding = g.tensor(dims.maximum(*a.shape[-2:]), DType.float64) * np.finfo(a.dtype.numpy).eps
+        rounding = g.tensor(dims.maximum(*a.shape[-2:]), DType.float64) * epsilon(a.dtype)
         rtol = g.Where(absolute > 0, 0, rounding)
     return absolute, g.tensor(rtol, DType.float64)
 
@@ -186,7 +180,7 @@ def _pseudoinverse(a: Value, atol: Any, rtol: Any) -> tuple[Value, Value, Value]
     u, s, v = _decomposed(a.swap() if tall else a)
     cutoff = _cutoff(a, s.squeeze(-1), atol, rtol).unsqueeze(-1)
     inverse = v.swap() @ a.g.Where(s <= cutoff, 0, u / s)
-    rank = m.along("ReduceSum", (s > cutoff).to(DType.int64), -2, -1, keep=False)
+    rank = total((s > cutoff).to(DType.int64), -2, -1)
     return inverse.swap() if tall else inverse, rank, _largest(s, m.steps(a))[0]
 
 
@@ -195,31 +189,21 @@ def pinv(g: Builder, a: Value, *, atol: Any = None, rtol: Any = None, hermitian:
     return _pseudoinverse(m.symmetric(a) if hermitian else a, atol, rtol)[0]
 
 
-@translates("linalg_pinv", "pinverse")
-def pinv_by_ratio(g: Builder, a: Value, rcond: Any, hermitian: bool = False) -> Value:
-    return pinv(g, a, rtol=rcond, hermitian=hermitian)
-
-
 @translates("linalg_matrix_rank.atol_rtol_tensor", "linalg_matrix_rank.atol_rtol_float")
 def matrix_rank(g: Builder, a: Value, *, atol: Any = None, rtol: Any = None, hermitian: bool = False) -> Value:
     s = singular_values(m.symmetric(a) if hermitian else a)
-    return m.along("ReduceSum", (s > _cutoff(a, s, atol, rtol)).to(DType.int64), -1, keep=False)
-
-
-@translates("linalg_matrix_rank")
-def matrix_rank_by_size(g: Builder, a: Value, tolerance: Any, hermitian: bool) -> Value:
-    return matrix_rank(g, a, atol=tolerance, rtol=0, hermitian=hermitian)
+    return total((s > _cutoff(a, s, atol, rtol)).to(DType.int64), -1)
 
 
 @translates("linalg_lstsq")
 def lstsq(g: Builder, a: Value, b: Value, rcond: float | None, *, driver: str = "gelsy") -> tuple[Value, ...]:
-    driver, epsilon = driver.lower(), float(np.finfo(a.dtype.numpy).eps)
-    if driver == "gelsy" and rcond is not None and not 0 <= rcond <= math.sqrt(epsilon):
+    driver = driver.lower()
+    if driver == "gelsy" and rcond is not None and not 0 <= rcond <= math.sqrt(epsilon(a.dtype)):
         raise Unsupported(
             "With this rcond, the default driver of lstsq cuts the rank by an estimate of LAPACK's own.",
             'Pass driver="gelsd", which cuts by singular values.',
         )
-    ratio = 0 if driver == "gels" else epsilon if rcond is not None and rcond < 0 else rcond
+    ratio = 0 if driver == "gels" else epsilon(a.dtype) if rcond is not None and rcond < 0 else rcond
     vectors = m.holds_vectors(a, b)
     b = m.precise(b.unsqueeze(-1) if vectors else b)
     inverse, rank, values = _pseudoinverse(a, None, ratio)
@@ -240,7 +224,6 @@ def _residuals(a: Value, x: Value, b: Value, rank: Value | None) -> Value:
     if present == 0 or (x.rank > 2 and not g.decide(present)):
         return g.full([0], 0, a.dtype)
     if rank:
-        lacking = g.ReduceSum((width - rank).unsqueeze(0), axes=range(rank.rank + 1), keepdims=0)
-        present = present * g.as_size(g.Equal(lacking, 0))
+        present = present * g.as_size(g.Equal(total(width - rank), 0))
     errors = (m.precise(a) @ x - b).swap()
     return _dot(errors, errors).squeeze(-1).slice(-1, 0, present * x.shape[-1])

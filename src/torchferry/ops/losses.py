@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchferry.graph import Builder, Dim, DType, Value
-from torchferry.graph.elementary import log1p, logaddexp, total, wide
-from torchferry.ops.elementwise import xlogy
-from torchferry.ops.registry import Promoted, translates
+from torchferry.graph.elementary import logaddexp, total, wide
+from torchferry.ops.registry import translates
 
 _NONE, _MEAN, _SUM = range(3)
 
@@ -22,47 +21,6 @@ def _reduced(losses: Value, reduction: int, count: Value | None = None) -> Value
 
 def _weighted(losses: Value, weight: Value | None) -> Value:
     return losses * weight.to(losses.dtype) if weight else losses
-
-
-@translates("mse_loss", "l1_loss")
-def distance_loss(g: Builder, x: Promoted, target: Promoted, reduction: int, *, op: str) -> Value:
-    gap = wide(x) - wide(target)
-    return _reduced(gap * gap if op == "mse_loss" else g.Abs(gap), reduction)
-
-
-@translates("smooth_l1_loss", "huber_loss")
-def smooth_loss(g: Builder, x: Promoted, target: Promoted, reduction: int, knee: float, *, op: str) -> Value:
-    gap = g.Abs(wide(x) - wide(target))
-    losses = g.Where(gap < knee, gap * gap * 0.5 / knee, gap - knee / 2)
-    return _reduced(losses * knee if op == "huber_loss" else losses, reduction)
-
-
-@translates("soft_margin_loss")
-def soft_margin_loss(g: Builder, x: Promoted, target: Promoted, reduction: int) -> Value:
-    # Not Softplus: PyTorch's result is infinite where the exponential overflows.
-    return _reduced(log1p(wide(g.Exp(-x * target))), reduction)
-
-
-@translates("kl_div")
-def kl_div(g: Builder, x: Promoted, target: Promoted, reduction: int, *, log_target: bool = False) -> Value:
-    x, target = wide(x), wide(target)
-    return _reduced(g.Exp(target) * (target - x) if log_target else xlogy(target, target) - target * x, reduction)
-
-
-@translates("binary_cross_entropy")
-def binary_cross_entropy(g: Builder, p: Promoted, target: Promoted, weight: Value | None, reduction: int) -> Value:
-    p, target = wide(p), wide(target)
-    losses = (target - 1) * g.Max(log1p(-p), -100) - target * g.Max(g.Log(p), -100)
-    return _reduced(_weighted(losses, weight), reduction)
-
-
-@translates("binary_cross_entropy_with_logits")
-def binary_cross_entropy_with_logits(
-    g: Builder, x: Promoted, target: Promoted, weight: Value | None, positive: Promoted | None, reduction: int
-) -> Value:
-    x, target = wide(x), wide(target)
-    surprise = _weighted(g.Softplus(-x), positive and (wide(positive) - 1) * target + 1)
-    return _reduced(_weighted((1 - target) * x + surprise, weight), reduction)
 
 
 def _picked(x: Value, classes: Value, axis: int) -> Value:
@@ -131,12 +89,17 @@ def _rows(x: Value) -> Value:
     return x.reshape(*(1, 1, *x.shape)[-2:])
 
 
+def _hinge(x: Value) -> Value:
+    """Unlike Relu, it gives zero for NaN, as PyTorch's margin losses do."""
+    return x.g.Where(x > 0, x, 0)
+
+
 @translates("multi_margin_loss")
 def multi_margin_loss(
     g: Builder, x: Value, target: Value, p: int, margin: Any, weight: Value | None, reduction: int
 ) -> Value:
     scores, classes = _rows(wide(x)), target.reshape(target.numel, 1)
-    shortfall = g.Relu(g.tensor(margin, scores.dtype) - g.GatherElements(scores, classes, axis=1) + scores)
+    shortfall = _hinge(g.tensor(margin, scores.dtype) - g.GatherElements(scores, classes, axis=1) + scores)
     shortfall = _weighted(shortfall * shortfall if p == 2 else shortfall, weight and g.Gather(weight, classes, axis=0))
     losses = total(g.Where(g.Equal(classes, g.arange(scores.shape[1])), 0, shortfall), 1) / scores.shape[1]
     return _reduced(losses.reshape(*target.shape), reduction)
@@ -148,7 +111,7 @@ def multilabel_margin_loss(g: Builder, x: Value, target: Value, reduction: int) 
     places = g.arange(scores.shape[1])
     listed = places < g.ReduceMin(g.Where(labels < 0, places, scores.shape[1]), axes=[1], keepdims=1)
     is_label = total((g.Equal(labels.unsqueeze(2), places) & listed.unsqueeze(2)).to(scores.dtype), 1) > 0
-    shortfall = g.Relu(1 - g.GatherElements(scores, g.Max(labels, 0), axis=1).unsqueeze(2) + scores.unsqueeze(1))
+    shortfall = _hinge(1 - g.GatherElements(scores, g.Max(labels, 0), axis=1).unsqueeze(2) + scores.unsqueeze(1))
     losses = total(g.Where(listed.unsqueeze(2) & ~is_label.unsqueeze(1), shortfall, 0), 1, 2) / scores.shape[1]
     return _reduced(losses.reshape(*x.shape[:-1]), reduction)
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchferry.graph import Builder, DType, Value, dims
+from torchferry.graph.elementary import wide
 from torchferry.ops.registry import Promoted, translates
 
 _TYPICAL_SIZE = 256  # What a dynamic size counts as when the cost of a product is estimated.
@@ -37,7 +38,7 @@ def addmm(
         factors = {name: float(factor) for name, factor in {"alpha": alpha, "beta": beta or 1}.items() if factor != 1}
         return g.Gemm(a, b, c if beta else None, **factors)
     if alpha != 1 or op == "addbmm":  # The product may overflow 16 bits before it is scaled or summed.
-        a, b, c = (x.to(x.dtype.wide) for x in (a, b, c))
+        a, b, c = (wide(x) for x in (a, b, c))
     product = outer(g, a, b) if op == "addr" else a @ b
     if op == "addbmm":
         product = g.ReduceSum(product, axes=[0], keepdims=0)
@@ -50,16 +51,10 @@ def outer(g: Builder, a: Promoted, b: Promoted) -> Value:
     return a.unsqueeze(1) * b
 
 
-@translates("linalg_vecdot")
-def vecdot(g: Builder, a: Promoted, b: Promoted, *, dim: int = -1) -> Value:
-    product = a * b
-    return g.ReduceSum(product, axes=[dim % product.rank], keepdims=0) if product.rank else product
-
-
 @translates("linalg_cross")
 def linalg_cross(g: Builder, a: Value, b: Value, *, dim: int = -1) -> Value:
     def turned(x: Value, by: int) -> Value:
-        return g.Gather(x.to(x.dtype.wide), g.tensor([(i + by) % 3 for i in range(3)]), axis=dim % x.rank)
+        return g.Gather(wide(x), g.tensor([(i + by) % 3 for i in range(3)]), axis=dim % x.rank)
 
     return turned(a, 1) * turned(b, 2) - turned(a, 2) * turned(b, 1)
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from torchferry.graph import Dim, DType, Shape, Value, dims
+from torchferry.ops import creation
 
 _UNROLLED = 4  # Up to this many rounds are written out, so that the matrices of geometry need no Loop.
 
@@ -80,8 +81,7 @@ def divisor(x: Value) -> Value:
 
 def eye(a: Value, m: Dim, n: Dim) -> Value:
     """An m by n identity for each matrix of `a`."""
-    g = a.g
-    return g.Equal(g.arange(m).unsqueeze(1), g.arange(n)).to(a.dtype).expand(*a.shape[:-2], m, n)
+    return creation.eye(a.g, m, n).to(a.dtype).expand(*a.shape[:-2], m, n)
 
 
 def triangle(a: Value, *, upper: bool = False, strict: bool = False) -> Value:

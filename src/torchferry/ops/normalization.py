@@ -5,17 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph.elementary import epsilon, wide
 from torchferry.graph.scans import Values
-from torchferry.ops.reductions import axes_except, count_of, moments, reduce, vector_norm, widen
-from torchferry.ops.registry import Axes, translates
+from torchferry.ops.reductions import axes_except, count_of, moments, reduce, vector_norm
+from torchferry.ops.registry import Axes, Fixed, translates
 
 
 def _common(x: Value, *parameters: Value | None) -> Value:
     """A 16-bit input may come with float32 parameters. The layer then works in float32."""
-    return x if all(p is None or p.dtype is x.dtype for p in parameters) else widen(x)
+    return x if all(p is None or p.dtype is x.dtype for p in parameters) else wide(x)
 
 
 def _or_full(parameter: Value | None, fill: float, x: Value, shape: Sequence[Dim]) -> Value:
@@ -32,27 +31,17 @@ def _statistics(x: Value, axes: Axes, eps: float, keepdim: bool = False) -> Valu
     """What the native operators return for the backward pass: the mean and the inverse deviation."""
     variance, mean = moments(x, axes, keepdim)
     if not dims.nonnegative(count_of(x, axes) - 1):
-        mean = reduce("ReduceSum", widen(x), axes, keepdim) / dims.maximum(count_of(x, axes), 1)
+        mean = reduce("ReduceSum", wide(x), axes, keepdim) / dims.maximum(count_of(x, axes), 1)
     return mean, x.g.Reciprocal(x.g.Sqrt(variance + eps))
 
 
 @translates("batch_norm")
-def batch_norm(
-    g: Builder,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    mean: Value | None,
-    variance: Value | None,
-    training: bool,
-    momentum: Any,
-    eps: float,
-    *_: Any,
-) -> Value:
+def batch_norm(g: Builder, x: Value, weight: Value | None, bias: Value | None, *rest: Fixed) -> Value:
+    mean, variance, training, _momentum, eps, *_ = rest
     if x.numel == 0:
         return x
     if training or not mean or not variance:
-        x = widen(x)
+        x = wide(x)
         variance, mean = moments(x, axes_except(x, 1))
     x, channels = _common(x, weight, bias, mean, variance), x.shape[1:2]
     weight, bias = _or_full(weight, 1, x, channels), _or_full(bias, 0, x, channels)
@@ -69,7 +58,7 @@ _TRAINS = {
 
 
 @translates(*_TRAINS, "native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_functional")
-def native_batch_norm(g: Builder, x: Value, weight: Value | None, bias: Value | None, *rest: Any, op: str) -> Values:
+def native_batch_norm(g: Builder, x: Value, weight: Value | None, bias: Value | None, *rest: Fixed, op: str) -> Values:
     """`rest` holds the running statistics and the training flag, where this form has them; then momentum and eps."""
     *given, momentum, eps = rest
     training = _TRAINS[op] if op in _TRAINS else given.pop()
@@ -87,20 +76,10 @@ def native_batch_norm(g: Builder, x: Value, weight: Value | None, bias: Value | 
 
 
 @translates("instance_norm")
-def instance_norm(
-    g: Builder,
-    x: Value,
-    weight: Value | None,
-    bias: Value | None,
-    mean: Value | None,
-    variance: Value | None,
-    use_input: bool,
-    momentum: Any,
-    eps: float,
-    *_: Any,
-) -> Value:
+def instance_norm(g: Builder, x: Value, weight: Value | None, bias: Value | None, *rest: Fixed) -> Value:
+    _mean, _variance, use_input, _momentum, eps, *_ = rest
     if not use_input:
-        return batch_norm(g, x, weight, bias, mean, variance, False, momentum, eps)
+        return batch_norm(g, x, weight, bias, *rest)
     y, channels = _common(x, weight, bias).unsqueeze(*range(x.rank, 3)), x.shape[1:2]
     y = g.InstanceNormalization(y, _or_full(weight, 1, y, channels), _or_full(bias, 0, y, channels), epsilon=eps)
     return y.reshape(*x.shape)
@@ -151,7 +130,7 @@ def native_layer_norm(
 def rms_norm(g: Builder, x: Value, shape: Sequence[Dim], weight: Value | None, eps: float | None) -> Value:
     if 0 in shape:
         return x
-    eps = float(np.finfo(x.dtype.wide.numpy).eps) if eps is None else eps
+    eps = epsilon(x.dtype.wide) if eps is None else eps
     x = x.to(DType.float64) if weight and weight.dtype is DType.float64 else _common(x, weight)
     return g.RMSNormalization(x, _or_full(weight, 1, x, shape), axis=x.rank - len(shape), epsilon=eps)
 
@@ -159,6 +138,6 @@ def rms_norm(g: Builder, x: Value, shape: Sequence[Dim], weight: Value | None, e
 @translates("_weight_norm", "_weight_norm_interface")
 def weight_norm(g: Builder, v: Value, gain: Value, axis: int, *, op: str) -> Value | Values:
     """An axis of -1 means one norm for the whole tensor."""
-    norm = vector_norm(g, widen(v), 2, None if axis == -1 else axes_except(v, axis % v.rank), keepdim=True)
-    weight = widen(v) * (gain.to(norm.dtype) / norm)
+    norm = vector_norm(g, wide(v), 2, None if axis == -1 else axes_except(v, axis % v.rank), keepdim=True)
+    weight = wide(v) * (gain.to(norm.dtype) / norm)
     return weight if op == "_weight_norm" else (weight, norm.reshape(*gain.shape))

@@ -7,7 +7,8 @@ from collections.abc import Sequence
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
 from torchferry.graph.indices import cropped
-from torchferry.ops.registry import translated, translates
+from torchferry.ops.joining import padded, stack
+from torchferry.ops.registry import translates
 
 
 def packed(x: Value, lengths: Value, total: Dim) -> tuple[Value, Value]:
@@ -45,18 +46,13 @@ def unpack(
     x, lengths = unpacked(data, batch_sizes)
     within = g.arange(x.shape[0]).unsqueeze(1) < lengths
     x = g.Where(within.unsqueeze(*range(2, x.rank)), x, fill)
-    x = _lengthened(x, dims.select(dims.gt(total_length, 0), total_length, x.shape[0]), fill)
+    x = padded(x, 0, 0, dims.gt(total_length, 0) * (total_length - x.shape[0]), fill)
     return x.swap(0, 1) if batch_first else x, lengths
 
 
 @translates("pad_sequence")
 def pad_sequence(g: Builder, sequences: Sequence[Value], batch_first: bool, fill: float, side: str) -> Value:
     longest = functools.reduce(dims.maximum, (x.shape[0] for x in sequences))
-    axis = 0 if batch_first else 1
-    rows = (_lengthened(x.to(sequences[0].dtype), longest, fill, side == "left") for x in sequences)
-    return g.Concat(*(row.unsqueeze(axis) for row in rows), axis=axis)
-
-
-def _lengthened(x: Value, length: Dim, fill: float, at_start: bool = False) -> Value:
-    amounts = [length - x.shape[0], 0] if at_start else [0, length - x.shape[0]]
-    return translated("constant_pad_nd", x, [*[0, 0] * (x.rank - 1), *amounts], fill)
+    gaps = ((longest - x.shape[0], 0) if side == "left" else (0, longest - x.shape[0]) for x in sequences)
+    rows = [padded(x.to(sequences[0].dtype), 0, *gap, fill) for x, gap in zip(sequences, gaps, strict=True)]
+    return stack(g, rows, 0 if batch_first else 1, result=sequences[0].dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchferry.graph import Builder, Dim, Shape, Value, dims
+from torchferry.graph.elementary import wide
 from torchferry.graph.windows import Window, maxima, on_axis, sum_taps, window_sums
 from torchferry.ops.registry import Ints, translates
 from torchferry.ops.windows import Sizes, batched, per_axis, window_of
@@ -130,7 +131,7 @@ def adaptive_avg_pool(g: Builder, x: Value, sizes: Sizes, *, op: str) -> Value:
             return g.GlobalAveragePool(x)
         if tuple(sizes) != x.shape[2:] and (window := _regular_window(x.shape[2:], sizes)):
             return g.AveragePool(x, **window._asdict(), count_include_pad=0)
-        x = x.to(x.dtype.wide)
+        x = wide(x)
         for axis, (old, new) in enumerate(zip(x.shape[2:], sizes, strict=True), 2):
             if new == 1:
                 x = g.ReduceMean(x, axes=[axis], keepdims=1)

@@ -11,7 +11,7 @@ import torch
 from torchferry.errors import Blocker, Unsupported
 from torchferry.graph import Builder, Dim, DType, Value, dims
 from torchferry.graph.kernels import evaluate
-from torchferry.ops.registry import Axis, translates
+from torchferry.ops.registry import Axis, Fixed, translates
 
 _STORAGE = (DType.uint8, DType.int8, DType.uint16, DType.int16)  # What QuantizeLinear can give.
 STILL_OBSERVING = Blocker(
@@ -107,21 +107,8 @@ def learnt_per_channel(
 
 
 @translates("fused_moving_avg_obs_fake_quant")
-def fake_with_observer(
-    g: Builder,
-    x: Value,
-    observing: Value,
-    enabled: Value,
-    _least: Value,
-    _most: Value,
-    scale: Value,
-    zero: Value,
-    _averaging: float,
-    low: int,
-    high: int,
-    axis: int,
-    *_: Any,
-) -> Value:
+def fake_with_observer(g: Builder, x: Value, observing: Value, enabled: Value, *rest: Fixed) -> Value:
+    _least, _most, scale, zero, _averaging, low, high, axis, *_ = rest
     if not enabled.scalar:
         return g.Identity(x)
     if observing.scalar:
@@ -188,17 +175,9 @@ def _in_blocks(
 
 @translates("torchao::quantize_affine")
 def quantize_affine(
-    g: Builder,
-    x: Value,
-    block: Sequence[Dim],
-    scale: Value,
-    zero: Value | None,
-    dtype: torch.dtype,
-    low: int | None,
-    high: int | None,
-    *,
-    result: DType,
+    g: Builder, x: Value, block: Sequence[Dim], scale: Value, zero: Value | None, *target: Fixed, result: DType
 ) -> Value:
+    dtype, low, high = target
     # In 16-bit floats, torchao rounds the quotient twice. A dtype of a few bits has bounds of its own.
     if x.dtype is not DType.float32 or not result.is_integer or dtype is not getattr(torch, result.name):
         return NotImplemented

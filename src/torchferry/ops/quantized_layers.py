@@ -10,11 +10,12 @@ from torchferry.graph import Builder, DType, Value
 from torchferry.graph.indices import merged
 from torchferry.ops.convolution import convolution
 from torchferry.ops.embedding import embedding_bag
+from torchferry.ops.joining import flip
 from torchferry.ops.matmul import linear
 from torchferry.ops.quantization import Grid
 from torchferry.ops.quantized_tensors import Layer, Packed, dynamic_grid
 from torchferry.ops.recurrent import on_padded
-from torchferry.ops.registry import Axis, translated, translates
+from torchferry.ops.registry import Axis, Fixed, translated, translates
 
 
 def _named(*names: str, fused: Sequence[str] = ("", "_relu")) -> list[str]:
@@ -101,7 +102,7 @@ def cat(g: Builder, tensors: Sequence[Value], axis: int, *_: Any, op: str) -> Va
 
 
 @translates(*_named("batch_norm", "batch_norm1d", "batch_norm2d", "batch_norm3d"))
-def batch_norm(g: Builder, x: Value, *rest: Any, op: str) -> Value:
+def batch_norm(g: Builder, x: Value, *rest: Fixed, op: str) -> Value:
     return _activated(translated("batch_norm", x, *rest[:4], False, 0.0, rest[4], False), op)
 
 
@@ -130,7 +131,7 @@ _FLOAT_FORMS: dict[str, Callable[..., tuple[Any, ...]]] = {
 
 
 @translates(*_named(*_FLOAT_FORMS, fused=[""]))
-def as_float(g: Builder, x: Value, *rest: Any, op: str) -> Value:
+def as_float(g: Builder, x: Value, *rest: Fixed, op: str) -> Value:
     name, *arguments = _FLOAT_FORMS[op.removeprefix("quantized::")](*rest)
     return translated(name, x, *arguments)
 
@@ -148,19 +149,9 @@ def embedding(g: Builder, packed: Packed, index: Value, pruned: bool) -> Value:
 
 
 @translates("quantized::embedding_bag_byte")
-def bags(
-    g: Builder,
-    packed: Packed,
-    index: Value,
-    offsets: Value | None,
-    _scale_gradient: bool,
-    _mode: int,
-    pruned: bool,
-    weights: Value | None,
-    _mapping: Any,
-    last_offset: bool,
-) -> Value:
+def bags(g: Builder, packed: Packed, index: Value, offsets: Value | None, *options: Fixed) -> Value:
     """The kernel sums, whatever the mode."""
+    _scale_gradient, _mode, pruned, weights, _mapping, last_offset = options
     if (rows := embedding(g, packed, merged(index), pruned)) is NotImplemented:
         return NotImplemented
     starts = offsets or g.arange(index.shape[0]) * g.tensor(index.shape[1], DType.int64)
@@ -194,21 +185,10 @@ def cell(g: Builder, x: Value, start: Any, inputs: Packed, hidden: Packed, *_: A
 
 @translates("quantized_lstm.input", "quantized_gru.input")
 def recurrent(
-    g: Builder,
-    x: Value,
-    start: Any,
-    cells: Sequence[Packed],
-    _has_biases: bool,
-    count: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_first: bool,
-    *,
-    op: str,
-    use_dynamic: bool = False,
+    g: Builder, x: Value, start: Any, cells: Sequence[Packed], *options: Fixed, op: str, use_dynamic: bool = False
 ) -> Sequence[Value]:
     """ONNX's LSTM and GRU cannot quantise the hidden state anew at each step, so this is a Loop."""
+    _has_biases, count, _dropout, _train, bidirectional, batch_first = options
     sides, kind = 1 + bidirectional, op.removeprefix("quantized_")
     layers = [
         [
@@ -219,7 +199,7 @@ def recurrent(
     ]
     if layers[0][0].grid is None:
         weights = [w for a, b in layers for w in (a.weight, b.weight, a.bias, b.bias) if w]
-        return on_padded(g, x, start, weights, True, count, dropout, train, bidirectional, batch_first, op=kind)
+        return on_padded(g, x, start, weights, *options, op=kind)
     x, states, finals = x.swap(0, 1) if batch_first else x, [start] if isinstance(start, Value) else start, []
     for level in range(count):
         runs = [
@@ -239,14 +219,13 @@ def _run(
     inputs, hidden = layers
 
     def in_order(steps: Value) -> Value:
-        return translated("flip", steps, [0]) if backwards else steps
+        return flip(x.g, steps, [0]) if backwards else steps
 
     from_input = in_order(_dynamic_product(x, inputs, reduce_range))
 
     def body(index: Value, *state: Value) -> list[Value]:
-        new = _step(
-            kind, x.g.Gather(from_input, index, axis=0), _dynamic_product(state[0], hidden, reduce_range), state
-        )
+        from_hidden = _dynamic_product(state[0], hidden, reduce_range)
+        new = _step(kind, x.g.Gather(from_input, index, axis=0), from_hidden, state)
         return [*new, new[0]]
 
     *last, outputs = x.g.loop(x.shape[0], start, body)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchferry.graph import Builder, DType, Value
 from torchferry.ops.packing import packed, unpacked
-from torchferry.ops.registry import translated, translates
+from torchferry.ops.registry import Fixed, translated, translates
 
 # ONNX's operator, and where each of its gates stands among PyTorch's.
 _KINDS = {
@@ -19,27 +19,14 @@ _KINDS = {
 
 
 @translates(*(f"{kind}.input" for kind in _KINDS))
-def on_padded(
-    g: Builder,
-    x: Value,
-    start: Any,
-    weights: Sequence[Value],
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_first: bool,
-    *,
-    op: str,
-) -> Sequence[Value]:
-    x = x.swap(0, 1) if batch_first else x
-    y, *final = _stack(op, x, None, start, weights, has_biases, layers, dropout, train, bidirectional)
+def on_padded(g: Builder, x: Value, *rest: Fixed, op: str) -> Sequence[Value]:
+    *shared, batch_first = rest
+    y, *final = _stack(op, x.swap(0, 1) if batch_first else x, None, *shared)
     return y.swap(0, 1) if batch_first else y, *final
 
 
 @translates(*(f"{kind}.data" for kind in _KINDS))
-def on_packed(g: Builder, data: Value, batch_sizes: Value, *rest: Any, op: str) -> Sequence[Value]:
+def on_packed(g: Builder, data: Value, batch_sizes: Value, *rest: Fixed, op: str) -> Sequence[Value]:
     x, lengths = unpacked(data, batch_sizes)
     y, *final = _stack(op, x, lengths.to(DType.int32), *rest)
     return packed(y, lengths, data.shape[0])[0], *final
@@ -57,17 +44,9 @@ def cell(g: Builder, x: Value, start: Value | Sequence[Value], *weights: Value |
 
 
 def _stack(
-    op: str,
-    x: Value,
-    lengths: Value | None,
-    start: Value | Sequence[Value],
-    weights: Sequence[Value],
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
+    op: str, x: Value, lengths: Value | None, start: Any, weights: Sequence[Value], *options: Any
 ) -> list[Value]:
+    _has_biases, layers, dropout, train, bidirectional = options
     states = [start] if isinstance(start, Value) else start
     sides = 1 + bidirectional
     group = len(weights) // (layers * sides)

@@ -6,6 +6,7 @@ import math
 from typing import Any
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph.elementary import wide
 from torchferry.ops.registry import Axes, Axis, Promoted, translates
 
 
@@ -19,10 +20,6 @@ def count_of(x: Value, axes: Axes | None) -> Dim:
     return x.numel if axes is None else dims.prod(x.shape[axis] for axis in axes)
 
 
-def widen(x: Value) -> Value:
-    return x.to(x.dtype.wide)
-
-
 def count_true(mask: Value, axes: Axes | None, keepdim: bool = False) -> Value:
     return reduce("ReduceSum", mask.to(DType.int64), axes, keepdim)
 
@@ -30,11 +27,6 @@ def count_true(mask: Value, axes: Axes | None, keepdim: bool = False) -> Value:
 @translates("sum")
 def sum_(g: Builder, x: Promoted, axes: Axes | None = None, keepdim: bool = False) -> Value:
     return reduce("ReduceMax" if x.dtype is DType.bool else "ReduceSum", x, axes, keepdim)
-
-
-@translates("nansum")
-def nansum(g: Builder, x: Value, axes: Axes | None, keepdim: bool, *, result: DType) -> Value:
-    return sum_(g, (g.Where(g.IsNaN(x), 0, x) if x.dtype.is_float else x).to(result), axes, keepdim)
 
 
 @translates("prod")
@@ -48,7 +40,7 @@ def mean(g: Builder, x: Promoted, axes: Axes | None = None, keepdim: bool = Fals
     if dims.nonnegative(count - 1):
         return reduce("ReduceMean", x, axes, keepdim)
     # The mean of nothing is NaN, which ReduceMean does not promise.
-    return (reduce("ReduceSum", widen(x), axes, keepdim) / count).to(x.dtype)
+    return (reduce("ReduceSum", wide(x), axes, keepdim) / count).to(x.dtype)
 
 
 @translates("any", "all")
@@ -83,11 +75,6 @@ def amin(g: Builder, x: Value, axes: Axes | None = None, keepdim: bool = False) 
     return g.Min(bottom, _magnitude(x, axes, keepdim)) if x.dtype.is_float and x.rank else bottom
 
 
-@translates("aminmax")
-def aminmax(g: Builder, x: Value, *, dim: Axes | None = None, keepdim: bool = False) -> tuple[Value, Value]:
-    return amin(g, x, dim, keepdim), amax(g, x, dim, keepdim)
-
-
 @translates("argmax", "argmin")
 def arg_extreme(g: Builder, x: Value, axis: Axis | None, keepdim: bool = False, *, op: str) -> Value:
     if axis is None or not x.rank:
@@ -107,7 +94,7 @@ def extreme_with_index(g: Builder, x: Value, axis: Axis, keepdim: bool, *, op: s
 
 def moments(x: Value, axes: Axes | None, keepdim: bool = False, correction: Any = 0) -> tuple[Value, Value]:
     """The variance and the mean, in the wide dtype. Centring first keeps a large mean from cancelling the variance."""
-    g, x, count = x.g, widen(x), count_of(x, axes)
+    g, x, count = x.g, wide(x), count_of(x, axes)
     centre = mean(g, x, axes, keepdim=True)
     centred = x - centre
     if correction == 0:
@@ -143,7 +130,7 @@ def vector_norm(g: Builder, x: Promoted, p: float | None, axes: Axes | None = No
         return reduce(f"ReduceL{p:.0f}", x, axes, keepdim)
     if math.isinf(p):
         return (amax if p > 0 else amin)(g, g.Abs(x), axes, keepdim)
-    return g.Pow(reduce("ReduceSum", g.Pow(g.Abs(widen(x)), p), axes, keepdim), 1 / p).to(x.dtype)
+    return g.Pow(reduce("ReduceSum", g.Pow(g.Abs(wide(x)), p), axes, keepdim), 1 / p).to(x.dtype)
 
 
 def axes_except(x: Value, axis: int) -> Axes:
@@ -152,5 +139,5 @@ def axes_except(x: Value, axis: int) -> Axes:
 
 @translates("renorm")
 def renorm(g: Builder, x: Value, p: float, axis: Axis, limit: float) -> Value:
-    norm = vector_norm(g, widen(x), p, axes_except(x, axis), keepdim=True)
+    norm = vector_norm(g, wide(x), p, axes_except(x, axis), keepdim=True)
     return x * g.Where(norm > limit, limit / (norm + 1e-7), 1).to(x.dtype)

@@ -23,8 +23,9 @@ Compared: TypeAlias = Value  # The same, in the dtype that all such arguments pr
 Axis: TypeAlias = int  # An axis of the first argument, never negative.
 Axes: TypeAlias = tuple[int, ...]  # Several, sorted. None or an empty list means all of them.
 Ints: TypeAlias = Sequence[int]
+Fixed: TypeAlias = Any  # For `*rest`: tensors, and numbers that must be plain.
 # An argument with one of these annotations is never symbolic: capture fixes its value.
-_CONCRETE = frozenset(["int", "float", "bool", "Axis", "Axes", "Ints", "Sequence[float]"])
+_CONCRETE = frozenset(["int", "float", "bool", "Axis", "Axes", "Ints", "Fixed", "Sequence[float]"])
 # Keyword arguments that show in a result's dtype, or not at all.
 _IMMATERIAL = frozenset(["dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit"])
 
@@ -103,18 +104,19 @@ class Translation:
 
     @functools.cached_property
     def kinds(self) -> dict[int | str, str]:
-        """The annotation of each argument, by position or by keyword."""
+        """The annotation of each argument, by position or by keyword. That of the remaining positions is under "*"."""
         if self.function is None:
             return self.complex.kinds if self.complex else {}
         parameters = list(inspect.signature(self.function).parameters.values())[1:]
         return {
-            p.name if p.kind is p.KEYWORD_ONLY else place: str(p.annotation).removesuffix(" | None")
+            {p.KEYWORD_ONLY: p.name, p.VAR_POSITIONAL: "*"}.get(p.kind, place): str(p.annotation).removesuffix(
+                " | None"
+            )
             for place, p in enumerate(parameters)
-            if p.kind is not p.VAR_POSITIONAL
         }
 
     def wants_concrete(self, key: int | str) -> bool:
-        return self.kinds.get(key) in _CONCRETE
+        return self.kinds.get(key, self.kinds.get("*")) in _CONCRETE
 
     def __call__(self, g: Builder, arguments: Arguments, reals: Arguments, result: torch.dtype) -> Any:
         """`arguments` holds every positional argument by place, and the given keywords by name.

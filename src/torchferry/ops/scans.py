@@ -6,8 +6,8 @@ import math
 from typing import Any
 
 from torchferry.graph import Builder, DType, Value
+from torchferry.graph.elementary import logaddexp, wide
 from torchferry.graph.scans import Values, bisect, neighbours, positions, prepend, scan
-from torchferry.ops.reductions import reduce, widen
 from torchferry.ops.registry import Axis, Promoted, translates
 
 
@@ -30,10 +30,7 @@ def running_extreme(g: Builder, x: Value, axis: Axis, *, op: str = "cummax") -> 
 
 @translates("logcumsumexp", "_logcumsumexp")
 def logcumsumexp(g: Builder, x: Value, axis: Axis) -> Value:
-    def combine(a: Value, b: Value) -> Values:
-        return [reduce("ReduceLogSumExp", g.Concat(a.unsqueeze(-1), b.unsqueeze(-1), axis=a.rank), (a.rank,))]
-
-    return scan(combine, widen(x), axis=axis)[0] if x.rank else x
+    return scan(lambda a, b: [logaddexp(a, b)], wide(x), axis=axis)[0] if x.rank else x
 
 
 # The operator that joins two elements, and the result for an empty segment.
@@ -63,7 +60,7 @@ def segment_reduce(
     if offsets is None:
         assert lengths
         offsets = prepend(g.CumSum(lengths.to(DType.int64), axis=axis), 0, axis)
-    offsets, x = offsets.to(DType.int64), widen(x)
+    offsets, x = offsets.to(DType.int64), wide(x)
 
     def spread(y: Value) -> Value:
         return y.unsqueeze(*range(y.rank, x.rank))

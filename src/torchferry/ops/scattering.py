@@ -5,20 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph.elementary import wide
 from torchferry.graph.indices import along, at_least_1d, cropped, merged, resized, signed, spliced, spread
 from torchferry.graph.shapes.layout import slice_bounds
+from torchferry.ops.elementwise import add, scaled
 from torchferry.ops.indexing import Indices, Selection, is_mask, true_places
 from torchferry.ops.registry import Axis, Promoted, translates
 
-_REDUCTIONS = {
-    "sum": "add",
-    "add": "add",
-    "mean": "add",
-    "prod": "mul",
-    "multiply": "mul",
-    "amax": "max",
-    "amin": "min",
-}
+# PyTorch's names that ONNX spells otherwise.
+_REDUCTIONS = {"sum": "add", "mean": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
 
 def scatter_elements(
@@ -28,12 +23,12 @@ def scatter_elements(
     g = x.g
     if reduce is None:
         return g.ScatterElements(x, index, updates, axis=axis)
-    reduction = _REDUCTIONS[reduce]
+    reduction = _REDUCTIONS.get(reduce, reduce)
     if not include_self:
         neutral = {"add": 0, "mul": 1, "max": x.dtype.lowest, "min": x.dtype.highest}[reduction]
         x = scatter_elements(x, axis, index, g.full(index.shape, neutral, x.dtype))
     if reduce == "mean":
-        totals = scatter_elements(x.to(x.dtype.wide), axis, index, updates.to(x.dtype.wide), "sum")
+        totals = scatter_elements(wide(x), axis, index, updates.to(x.dtype.wide), "sum")
         ones = [g.full(shape, 1, DType.int64) for shape in (x.shape, index.shape)]
         counts = scatter_elements(ones[0], axis, index, ones[1], "sum", include_self)
         if x.dtype.is_float:
@@ -83,7 +78,7 @@ def _put_alike(x: Value, axis: int, mask: Value, values: Value, accumulate: bool
             return None
         values = values.reshape(*values.shape[:cut], *[1] * mask.rank, *values.shape[cut + 1 :])
     if accumulate:
-        values = x | values if x.dtype is DType.bool else x + values
+        values = add(x.g, x, values)
     mask = mask.to(DType.bool).unsqueeze(*range(mask.rank, mask.rank + after))
     return x.g.shaped(x.g.Where(mask, values, x), x.shape)
 
@@ -137,10 +132,7 @@ def index_reduce(
 
 @translates("index_add")
 def index_add(g: Builder, x: Value, axis: Axis, index: Value, source: Value, *, alpha: Any = 1) -> Value:
-    if alpha != 1:
-        scale = g.tensor(alpha, x.dtype)
-        source = source & scale if x.dtype is DType.bool else source * scale
-    return index_reduce(g, x, axis, index, source, "sum")
+    return index_reduce(g, x, axis, index, scaled(source, alpha), "sum")
 
 
 @translates("index_fill")

@@ -8,9 +8,12 @@ from typing import Any
 import numpy as np
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph.elementary import wide
+from torchferry.graph.indices import merged
 from torchferry.graph.scans import Values, bisect, merge_last, prepend
-from torchferry.ops.reductions import amax, amin, count_true, reduce, widen
-from torchferry.ops.registry import Axis, Compared, translates
+from torchferry.ops.creation import linspace
+from torchferry.ops.reductions import amax, amin, count_true, reduce
+from torchferry.ops.registry import Axis, Compared, Fixed, translates
 from torchferry.ops.sorting import run_starts, sort
 
 _FEW = 64  # Up to this many, comparing with each is cheaper than searching.
@@ -50,7 +53,7 @@ def bucketize(g: Builder, x: Compared, boundaries: Compared, *, out_int32: bool 
 
 @translates("isin")
 def isin(g: Builder, x: Compared, among: Compared, *, assume_unique: bool = False, invert: bool = False) -> Value:
-    among = among.reshape(among.numel)
+    among = merged(among)
     if dims.nonnegative(_FEW - among.numel):
         found = reduce("ReduceMax", g.Equal(x.unsqueeze(-1), among), (x.rank,))
     else:
@@ -73,7 +76,7 @@ def _runs(x: Value, axis: int, starts: Value, order: Value | None) -> Values:
 
 
 def _unique_elements(x: Value, with_inverse: bool, with_counts: bool, *, consecutive: bool) -> Values:
-    g, flat = x.g, x.reshape(x.numel)
+    g, flat = x.g, merged(x)
     flat, order = (flat, None) if consecutive else sort(g, flat, 0)
     values, inverse, counts = _runs(flat, 0, run_starts(flat, 0), order)
     nothing = g.full([0], 0, DType.int64)
@@ -134,7 +137,7 @@ def _outer_edges(x: Value, limits: Sequence[float] | None, margin: float) -> Val
 
 @translates("histc")
 def histc(g: Builder, x: Value, bins: int, low: float, high: float) -> Value:
-    x = widen(x.reshape(x.numel))
+    x = wide(merged(x))
     first, last = _outer_edges(x, None if low == high else (low, high), 1)
     inside = (x >= first) & (x <= last)
     place = g.Where(inside, (x - first) * bins / (last - first), 0).to(DType.int64)
@@ -142,12 +145,8 @@ def histc(g: Builder, x: Value, bins: int, low: float, high: float) -> Value:
 
 
 def _even_edges(x: Value, bins: int, limits: Sequence[float] | None) -> Value:
-    """As in `linspace`, each half counts from its own end."""
-    g = x.g
     low, high = _outer_edges(x, limits, 0.5)
-    step, places = (high - low) / bins, g.arange(bins + 1)
-    rising, falling = low + step * places.to(x.dtype), high - step * (bins - places).to(x.dtype)
-    return g.Where(places < (bins + 1) // 2, rising, falling)
+    return linspace(x.g, low, high, bins + 1, result=x.dtype)
 
 
 def _histogram(columns: Values, edges: Values, weight: Value | None, density: bool) -> Value:
@@ -158,44 +157,30 @@ def _histogram(columns: Values, edges: Values, weight: Value | None, density: bo
         inside &= (x >= row.select(0, 0)) & (x <= row.select(0, bins))
         place = place * bins + search(row.slice(0, 1, bins), x, right=True)
         volume = volume.unsqueeze(-1) * (row.slice(0, 1) - row.slice(0, 0, bins))
-    weights = g.Where(inside, weight.reshape(weight.numel), 0) if weight else inside.to(DType.int64)
+    weights = g.Where(inside, merged(weight), 0) if weight else inside.to(DType.int64)
     totals = _tally(place, weights, dims.prod(shape)).to(dtype).reshape(*shape)
     return totals / reduce("ReduceSum", totals, None) / volume if density else totals
 
 
-@translates("histogram")
+@translates("histogram", "_histogramdd_bin_edges", "_histogramdd_from_bin_cts", "_histogramdd_from_bin_tensors")
 def histogram(
     g: Builder,
     x: Value,
-    bins: Any,
-    *,
-    range: Sequence[float] | None = None,
-    weight: Value | None = None,
-    density: bool = False,
-) -> Values:
-    x = x.reshape(x.numel)
-    edges = bins if isinstance(bins, Value) else _even_edges(x, bins, range)
-    return _histogram([x], [edges], weight, density), edges
-
-
-def _columns(x: Value) -> Values:
-    return [x.select(-1, i).reshape(dims.prod(x.shape[:-1])) for i in range(x.g.fixed(x.shape[-1]))]
-
-
-@translates("_histogramdd_bin_edges", "_histogramdd_from_bin_cts", "_histogramdd_from_bin_tensors")
-def histogramdd(
-    g: Builder,
-    x: Value,
-    bins: Sequence[Any],
+    bins: Fixed,
     *,
     range: Sequence[float] | None = None,
     weight: Value | None = None,
     density: bool = False,
     op: str,
 ) -> Value | Values:
-    columns = _columns(x)
+    """Each axis of the histogram has a number of bins, or their edges."""
+    single = op == "histogram"
+    axes = [(merged(x), bins)] if single else [(merged(x.select(-1, i)), spec) for i, spec in enumerate(bins)]
     edges = [
-        spec if isinstance(spec, Value) else _even_edges(columns[i], spec, range and range[2 * i : 2 * i + 2])
-        for i, spec in enumerate(bins)
+        spec if isinstance(spec, Value) else _even_edges(column, spec, range and range[2 * i : 2 * i + 2])
+        for i, (column, spec) in enumerate(axes)
     ]
-    return edges if op.endswith("edges") else _histogram(columns, edges, weight, density)
+    if op.endswith("edges"):
+        return edges
+    counts = _histogram([column for column, _ in axes], edges, weight, density)
+    return (counts, *edges) if single else counts

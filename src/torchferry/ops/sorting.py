@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchferry.errors import Unsupported
-from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph import Builder, Dim, Value, dims
 from torchferry.graph.scans import Values, neighbours, positions, prepend, scan
 from torchferry.ops.reductions import count_true
 from torchferry.ops.registry import Axis, translates
@@ -88,32 +88,3 @@ def mode(g: Builder, x: Value, axis: Axis, keepdim: bool) -> Values:
         remedy = "Use only the values, and find an index with (x == values).int().argmax()."
         (index,) = g.missing(Unsupported(cause, remedy), [index], [index])
     return values, index
-
-
-_ROUNDING = {"lower": "Floor", "higher": "Ceil", "nearest": "Round"}
-
-
-@translates("quantile", "nanquantile")
-def quantile(
-    g: Builder, x: Value, q: Any, axis: Axis | None, keepdim: bool, *, interpolation: str = "linear", op: str
-) -> Value:
-    q = g.tensor(q, x.dtype)
-    kept = [1 if axis in (None, i) else size for i, size in enumerate(x.shape) if keepdim or axis not in (None, i)]
-    x = x.reshape(x.numel) if axis is None or not x.rank else x.move(axis, -1)
-    last, size = x.rank - 1, x.shape[-1]
-    ordered, _ = sort(g, x, last)
-    numbers = count_true(~g.IsNaN(x), (last,), keepdim=True)
-    ranks = q.reshape(q.numel) * g.Max(numbers - 1, 0).to(x.dtype)
-    if op == "quantile":
-        ranks = g.Where(numbers < size, size - 1, ranks)
-
-    def read(rounding: str) -> Value:
-        return g.GatherElements(ordered, g.emit(rounding, ranks).to(DType.int64), axis=last)
-
-    if interpolation in _ROUNDING:
-        found = read(_ROUNDING[interpolation])
-    else:
-        low, high = read("Floor"), read("Ceil")
-        weight = ranks - g.Floor(ranks) if interpolation == "linear" else g.tensor(0.5, x.dtype)
-        found = g.Where(weight < 0.5, low + weight * (high - low), high - (high - low) * (1 - weight))
-    return found.move(last, 0).reshape(*q.shape, *kept)

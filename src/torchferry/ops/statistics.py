@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
+from torchferry.graph.elementary import wide
 from torchferry.graph.scans import Values, neighbours
-from torchferry.ops.reductions import mean, reduce, vector_norm, widen
+from torchferry.ops.reductions import mean, reduce, vector_norm
 from torchferry.ops.registry import Axis, Ints, Promoted, translates
 
 
@@ -48,11 +49,6 @@ def pdist(g: Builder, x: Value, p: float) -> Value:
     return _distance(g.Gather(x, pairs.select(0, 0), axis=0), g.Gather(x, pairs.select(0, 1), axis=0), p)
 
 
-@translates("dist")
-def dist(g: Builder, a: Promoted, b: Promoted, p: float) -> Value:
-    return vector_norm(g, a - b, p)
-
-
 @translates("cosine_similarity")
 def cosine_similarity(g: Builder, a: Promoted, b: Promoted, axis: int, eps: float) -> Value:
     shape = dims.broadcast_shapes(a.shape, b.shape)
@@ -68,7 +64,7 @@ def cosine_similarity(g: Builder, a: Promoted, b: Promoted, axis: int, eps: floa
 
 
 def _covariance(x: Value, correction: Dim, counts: Value | None = None, weights: Value | None = None) -> Value:
-    g, x = x.g, widen(x).unsqueeze(*range(2 - x.rank))
+    g, x = x.g, wide(x).unsqueeze(*range(2 - x.rank))
     counts, weights = (w and w.to(x.dtype) for w in (counts, weights))
     both = counts * weights if counts and weights else counts or weights
     total = reduce("ReduceSum", both, None) if both else g.tensor(x.shape[1], x.dtype)
@@ -88,14 +84,6 @@ def cov(
     g: Builder, x: Promoted, *, correction: Dim = 1, fweights: Value | None = None, aweights: Value | None = None
 ) -> Value:
     return _scalar_if_single(_covariance(x, correction, fweights, aweights))
-
-
-@translates("corrcoef")
-def corrcoef(g: Builder, x: Promoted) -> Value:
-    covariance = _covariance(x, 1)
-    size = covariance.shape[0]
-    deviation = g.Sqrt(g.Gather(covariance.reshape(size * size), g.arange(size) * (size + 1), axis=0))
-    return _scalar_if_single(g.Min(g.Max(covariance / deviation.unsqueeze(1) / deviation, -1), 1))
 
 
 def _steps(x: Value, axis: int, count: Dim | None = None) -> Value:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from torchferry.graph import Builder, Dim, Value, dims
 from torchferry.graph.indices import along, at_least_1d, cropped, merged
 from torchferry.ops.indexing import coordinates
+from torchferry.ops.joining import padded
 from torchferry.ops.registry import Axis, Promoted, translates
 from torchferry.ops.scattering import scatter_slices
 
@@ -73,7 +74,7 @@ def diagonal_scatter(g: Builder, x: Value, source: Promoted, offset: int, first:
 @translates("diag_embed")
 def diag_embed(g: Builder, x: Value, offset: int, first: int = -2, second: int = -1) -> Value:
     rank, places = x.rank + 1, g.arange(x.shape[-1] + abs(offset))
-    x = g.Pad(x, pads=[*[0] * (2 * x.rank - 1), abs(offset)])
+    x = padded(x, -1, 0, abs(offset))
     square = g.Where(g.Equal(places.unsqueeze(1) + offset, places), x.unsqueeze(-1 if offset >= 0 else -2), 0)
     others = iter(range(rank))
     moved = {first % rank: rank - 2, second % rank: rank - 1}
@@ -83,11 +84,6 @@ def diag_embed(g: Builder, x: Value, offset: int, first: int = -2, second: int =
 @translates("diag", "diagflat")
 def diag(g: Builder, x: Value, offset: int, *, op: str) -> Value:
     return diagonal(g, x, offset, 0, 1) if op == "diag" and x.rank == 2 else diag_embed(g, merged(x), offset)
-
-
-@translates("trace")
-def trace(g: Builder, x: Promoted) -> Value:
-    return g.ReduceSum(diagonal(g, x, 0, 0, 1), axes=[0], keepdims=0)
 
 
 @translates("tril", "triu")

@@ -78,6 +78,10 @@ def from_parts(*values: Value) -> Held:
     return Complex(*values) if len(values) == 2 else values[0]
 
 
+def each(held: Held, function: Callable[[Value], Value]) -> Held:
+    return from_parts(*map(function, parts(held)))
+
+
 def dtype_of(dtype: torch.dtype) -> DType:
     """For a complex dtype, that of its parts."""
     if dtype not in _DTYPES:
