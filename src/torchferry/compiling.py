@@ -27,7 +27,7 @@ from torchferry.weights import Weights
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from torchferry.verify.verifier import Runner
+    from torchferry.verify.runtime import Runner
 
 _ALIGNMENT = 64  # Bytes. TVM's kernels count on it.
 _SHAPES_KEPT = 16  # TVM keeps freed memory for tensors of the same size. After this many shapes, it is given back.

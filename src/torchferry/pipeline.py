@@ -14,7 +14,7 @@ from torchferry import torch_private, trees
 from torchferry.capture import capture
 from torchferry.capture.conditions import Condition
 from torchferry.errors import ExportError
-from torchferry.graph import DType, Graph, dims
+from torchferry.graph import Dim, DType, Graph, dims
 from torchferry.graph.dims import Symbol
 from torchferry.heap import young_collections_only
 from torchferry.inputs import Call, declare_axes, label_outputs, port_names
@@ -22,7 +22,7 @@ from torchferry.model import Model
 from torchferry.optimize import optimize
 from torchferry.options import Options
 from torchferry.verify import Verification, Verifier
-from torchferry.verify.verifier import Runner
+from torchferry.verify.runtime import Runner
 
 _turn = threading.Lock()
 _this_thread = threading.local()
@@ -82,22 +82,17 @@ class Pipeline:
         self.output_names, self.output_axes = names, label_outputs(options.dynamic_axes, self.input_names, ranks)
         self.graph = optimize(graph, fold_weights=options.do_constant_folding) if options.optimize else graph
         self._write_counts = list(map(torch_private.write_count, self.captured.weights))
-        self._settled = False
+        self._settled = not self.captured.conditions
 
     def tensors_of(self, label: str, args: Any, kwargs: Any = None) -> list[torch.Tensor]:
         """The tensors of other arguments, checked against what the export declares."""
         other = self.call.like(label, args, kwargs)
-        sizes: dict[Symbol, dims.Dim] = {}
+        sizes: dict[Symbol, int] = {}
         for name, tensor, example, shape in zip(
             self.input_names, other.tensors, self.call.tensors, self.axes.shapes, strict=True
         ):
-            for size, actual in zip(shape, tensor.shape, strict=False):
-                sizes = (dims.solve(size - actual) or {}) | sizes
-            in_range = all(symbol.low <= size <= symbol.high for symbol, size in sizes.items())  # type: ignore[operator]
-            if (
-                tensor.dtype != example.dtype
-                or tuple(dims.substitute(size, sizes) for size in shape) != tensor.shape
-                or not in_range
+            if (tensor.dtype, tensor.ndim) != (example.dtype, example.ndim) or not all(
+                _fits(size, actual, sizes) for size, actual in zip(shape, tensor.shape, strict=True)
             ):
                 raise ExportError(
                     f"{label} gives {name!r} as {tensor.dtype}{list(tensor.shape)}, "
@@ -124,7 +119,11 @@ class Pipeline:
                 self.capture()
 
     def _checked(self, product: Product, verify: bool) -> Verification | None:
-        verifier = Verifier(self.model, self.call, self.axes, self.captured, self.output_names, product.runner)
+        if self._settled and not verify:
+            return None
+        verifier = Verifier(
+            self.model, self.call, self.axes, self.captured, self.graph, self.output_names, product.runner
+        )
         if not self._settled and (unsettled := list(verifier.unsettled())):
             if empty := _only_when_empty(unsettled):
                 self.nonempty += empty
@@ -147,6 +146,15 @@ class Pipeline:
 
 class _AxesChanged(Exception):
     """The model needs other ranges for its axes, and must be captured again."""
+
+
+def _fits(size: Dim, actual: int, sizes: dict[Symbol, int]) -> bool:
+    """Whether an axis can have this size, given the `sizes` of the axes before it. It is added to those."""
+    if not (form := dims.linear(size)):
+        return size == actual
+    symbol, scale, offset = form
+    value, left_over = divmod(actual - offset, scale)
+    return not left_over and symbol.low <= value <= symbol.high and sizes.setdefault(symbol, value) == value
 
 
 def _only_when_empty(conditions: Sequence[Condition]) -> list[Symbol]:

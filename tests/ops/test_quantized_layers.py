@@ -225,16 +225,6 @@ def test_a_residual_network_runs_on_integers(tmp_path):
     assert operators(onnx.load(tmp_path / "fused.onnx")).count("QLinearConv") == 20
 
 
-def test_verification_admits_when_ties_swamp_it():
-    def model(x):
-        return torch.fake_quantize_per_tensor_affine(x, 0.0213, 0, -128, 127).mul(999).sin()
-
-    ties = (torch.arange(-100, 100) + 0.5) * 0.0213
-    found = torchferry.export(model, (ties,)).verification
-    assert "only a gross fault" in str(found)
-    assert found.largest_error > 0.01
-
-
 def test_dynamic_needs_only_opset_11():
     check(quantization.quantize_dynamic(nn.Sequential(nn.Linear(6, 5))), torch.randn(2, 6), torch.randn(3, 6), opset=11)
 

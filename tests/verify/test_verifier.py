@@ -103,3 +103,36 @@ def test_a_random_output_does_not_excuse_the_others():
 
     with pytest.raises(ExportError, match="output 'output_1' differs"):
         torchferry.export(model, R(5))
+
+
+@pytest.mark.parametrize("model", [lambda x: x[x > 1e6], lambda x: (-x.abs() - 1).log()])
+def test_an_output_that_holds_nothing_is_not_verified(model):
+    with pytest.warns(UserWarning, match="not verified.*nothing to compare in 'output'"):
+        assert not torchferry.export(model, R(5)).verification.verified
+
+
+def test_one_input_with_a_result_is_enough():
+    assert torchferry.export(lambda x: x[x > 1e6], R(2), verify_inputs=[torch.full([2], 1e7)]).verification.verified
+
+
+def test_a_list_of_integers_is_compared_exactly():
+    def model(x):
+        return list(TwoFaced(lambda x: x + 1)(x).unbind())
+
+    with pytest.raises(ExportError, match="output 'output' differs"):
+        torchferry.export(model, torch.full([3, 2], 10**6), dynamic_shapes=[{0: "n"}])
+
+
+def test_an_axis_that_cannot_change_does_not_cost_a_run_for_each_other():
+    def model(*xs):
+        assert torch.onnx.is_in_onnx_export() or xs[5].shape[0] == 2
+        return torch.cat(xs)
+
+    found = torchferry.export(model, (R(2),) * 64, dynamic_shapes=[{0: f"n{i}"} for i in range(64)]).verification
+    assert found.notes == ["The model accepted no other size of 'n5' that was tried."]
+    assert len(found.inputs) == 7
+
+
+def test_a_model_that_reads_the_strides_of_its_example():
+    with pytest.raises(ExportError, match="on the example made contiguous"):
+        torchferry.export(lambda x: x + x.is_contiguous(), R(2, 3).t())

@@ -2,51 +2,60 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from torchferry import torch_private
-from torchferry.verify.ties import Ties
+from torchferry.verify.ties import HAIR, across_ties
 
 aten = torch.ops.aten
 # These round the places that they sample, which moves a steep image by more than its own last place.
-_ROUND_POSITIONS = ("linear1d", "linear2d", "linear3d", "bicubic2d", "grid_sampler")
+_ROUND_POSITIONS = re.compile("linear[123]d|bicubic2d|grid_sampler")
+_MOVING = re.compile("copy|clone|cat|stack|index|gather|where|masked|(?<!soft)max|min|sort|topk|kth|pad|relu|flip")
 _UNITS_OF_ROUNDING = {torch.float64: 16, torch.float32: 16, torch.float16: 1, torch.bfloat16: 1}
 
 
 class OtherRounding(torch_private.DispatchMode):
-    """With a seed, each computed float is off by a few units in its last place."""
+    """Of equal elements the first is chosen, as in ONNX. With a seed, each float is also off in its last places."""
 
-    def __init__(self, seed: int | None) -> None:
+    def __init__(self, seed: int | None = None) -> None:
         super().__init__()
-        self.generator = None if seed is None else torch.Generator().manual_seed(seed)
-        self.ties = Ties(-1 if seed and seed % 2 else 1)
+        self.seed, self._generator = seed, torch.Generator().manual_seed(seed or 0)
+        self._shift = -HAIR if seed and seed % 2 else HAIR
+        self._product: Any = None  # The last result of `mul`. To round that is to quantise by hand.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is aten.topk.default:
-            return _first_of_equals(*args)
-        if func is aten.sort.default:
-            return aten.sort.stable(args[0], stable=True, **dict(zip(("dim", "descending"), args[1:], strict=False)))
-        if func is aten.kthvalue.default:
-            return _kth_of_equals(*args)
-        if self.generator and any(word in func.name() for word in _ROUND_POSITIONS) and args[0].is_floating_point():
-            wide = torch_private.tree_map(lambda x: x.double() if _is_float(x) else x, args)
-            return func(*wide, **kwargs).to(args[0].dtype)
-        if self.generator and (moved := self.ties(func, args, kwargs)) is not None:
+        if func in _FIRST_OF_EQUALS:
+            return _FIRST_OF_EQUALS[func](*args)
+        if self.seed is None:
+            return func(*args, **kwargs)
+        if func is aten.round.default and args[0] is self._product and _is_float(args[0]):
+            return func(args[0] * (1 + self._shift))
+        if (moved := across_ties(func, args, kwargs, self._shift)) is not None:
             return moved
         result = func(*args, **kwargs)
-        self.ties.product = result if func is aten.mul.Tensor else None
-        first = result[0] if isinstance(result, tuple) else result
-        if self.generator and isinstance(first, torch.Tensor) and first.dtype in _UNITS_OF_ROUNDING:
-            given = [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
-            if given and not any(torch_private.shares_memory(first, x) for x in given) and not _only_moves(func):
-                noise = torch.randn(first.shape, generator=self.generator, device="cpu").to(first.device)
-                noise *= _UNITS_OF_ROUNDING[first.dtype] * torch.finfo(first.dtype).eps
-                # Whole numbers are masks, counts and indices, which every runtime gets exactly.
-                first.copy_(torch.where(first == first.round(), first, first + first * noise))
+        self._product = result if func is aten.mul.Tensor else None
+        first, given = first_of(result), [x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)]
+        is_new = _is_float(first) and given and not any(torch_private.shares_memory(first, x) for x in given)
+        if is_new and not only_moves(func):
+            # PyTorch rounds 16-bit floats inside some operators too, where a runtime that widens them does not.
+            if _ROUND_POSITIONS.search(func.name()) or (first.itemsize == 2 and self.seed % 2):
+                wider = torch.float32 if first.itemsize == 2 else torch.float64
+                first.copy_(first_of(func(*(x.to(wider) if _is_float(x) else x for x in args), **kwargs)))
+            first.copy_(self.shaken(first))
         return result
+
+    def shaken(self, x: torch.Tensor) -> torch.Tensor:
+        if x.dtype not in _UNITS_OF_ROUNDING:
+            return x
+        noise = torch.randn(x.shape, generator=self._generator, device="cpu").to(x.device)
+        noise *= _UNITS_OF_ROUNDING[x.dtype] * torch.finfo(x.dtype).eps
+        # Whole numbers are masks, counts and indices, which every runtime gets exactly.
+        return torch.where(x == x.round(), x, (x + x * noise).to(x.dtype))
 
 
 class StepLimit(torch_private.DispatchMode):
@@ -73,25 +82,13 @@ class Namespaces(torch_private.DispatchMode):
         return func(*args, **kwargs or {})
 
 
-def _only_moves(func: Any) -> bool:
-    """Copies and choices round nothing, and noise on them would break `x == x.max()`."""
-    words = (
-        "copy",
-        "clone",
-        "cat",
-        "stack",
-        "index",
-        "gather",
-        "where",
-        "masked",
-        "max",
-        "min",
-        "sort",
-        "pad",
-        "relu",
-        "flip",
-    )
-    return any(word in func.name() for word in words) and "softmax" not in func.name()
+def only_moves(func: Any) -> bool:
+    """Views, copies and choices round nothing, and noise on them would break `x == x.max()`."""
+    return func.is_view or bool(_MOVING.search(func.name()))
+
+
+def first_of(result: Any) -> Any:
+    return result[0] if isinstance(result, tuple) else result
 
 
 def _is_float(x: Any) -> bool:
@@ -106,3 +103,12 @@ def _kth_of_equals(x: torch.Tensor, k: int, dim: int = -1, keepdim: bool = False
 def _first_of_equals(x: torch.Tensor, k: int, dim: int = -1, largest: bool = True, _sorted: bool = True) -> Any:
     ordered = torch.sort(x, stable=True, dim=dim, descending=largest)
     return tuple(part.narrow(dim, 0, k).contiguous() if x.ndim else part for part in ordered)
+
+
+_FIRST_OF_EQUALS: dict[Any, Callable[..., Any]] = {
+    aten.topk.default: _first_of_equals,
+    aten.kthvalue.default: _kth_of_equals,
+    aten.sort.default: lambda x, dim=-1, descending=False: aten.sort.stable(
+        x, stable=True, dim=dim, descending=descending
+    ),
+}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -71,23 +71,18 @@ def _allowed(sizes: Sizes, axes: Axes) -> bool:
     return valid and elements(sizes) <= max(_MOST_GROWTH * elements(axes.example), 2**22)
 
 
-def _clamped(sizes: Sizes) -> Sizes:
-    return {symbol: int(min(max(size, symbol.low, 1), symbol.high)) for symbol, size in sizes.items()}
-
-
-def size_trials(axes: Axes) -> Iterator[tuple[set[Symbol], list[Sizes]]]:
-    """Groups of sizes to try until the model accepts one, each with the axes that it is meant to vary.
-
-    Axes can be tied to each other, or be multiples of a stride, so the first choice may not run.
-    """
+def sizes_to_try(axes: Axes, symbols: Sequence[Symbol], *, larger: bool) -> Iterator[Sizes]:
+    """Axes can be tied to each other, or be multiples of a stride, so the first choice for these may not run."""
     example = axes.example
-    larger = [{s: n + 1 + i % 3 for i, (s, n) in enumerate(example.items())}, {s: 2 * n for s, n in example.items()}]
-    smaller = [dict.fromkeys(example, 1), {s: n // 2 for s, n in example.items()}]
-    for group in (larger, smaller):
-        yield set(), [sizes for sizes in map(_clamped, group) if sizes != example and _allowed(sizes, axes)]
-    for symbol, n in example.items():
-        alone = (_clamped(example | {symbol: size}) for size in (n + 1, 2 * n, n - 1, n // 2))
-        yield {symbol}, [sizes for sizes in alone if sizes != example and _allowed(sizes, axes)]
+    changes: list[Callable[[int, int], int]] = (
+        [lambda n, place: n + 1 + place % 3, lambda n, _: 2 * n]
+        if larger
+        else [lambda n, _: 1, lambda n, _: n // 2, lambda n, _: n - 1]
+    )
+    for change in changes:
+        changed = {s: int(min(max(change(example[s], place), s.low, 1), s.high)) for place, s in enumerate(symbols)}
+        if (sizes := example | changed) != example and _allowed(sizes, axes):
+            yield sizes
 
 
 def other_sides(condition: Dim, axes: Axes) -> Iterator[Sizes]:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -16,6 +16,8 @@ from torchferry.graph.foreign import ATEN_DOMAIN, Foreign
 from torchferry.ops.values import dtype_of
 from torchferry.torch_private import tree_map
 
+Tensors: TypeAlias = Sequence[torch.Tensor]
+Runner: TypeAlias = Callable[[Tensors], list[torch.Tensor]]  # A file or a compiled program, as a function.
 LARGE_FILE = 2**26  # Past this, the runtime's own rewrites would copy the weights and take seconds.
 
 

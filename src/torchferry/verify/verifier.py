@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
 
-import torch
-
-from torchferry import trees
 from torchferry.capture import Capture
 from torchferry.capture.conditions import Condition, is_input_size
 from torchferry.errors import Blocker
-from torchferry.graph import Graph, Node, Value, dims
+from torchferry.graph import Dim, Graph, Node, Value, dims
 from torchferry.graph.shapes import RANDOM
 from torchferry.inputs import Axes, Call
 from torchferry.model import Model
 from torchferry.verify import compare, probes
-from torchferry.verify.checker import Checker, Runner, Tensors, Verification
+from torchferry.verify.checker import RERUNS, Checker, Verdict, Verification
+from torchferry.verify.compare import Results
 from torchferry.verify.modes import Namespaces
-from torchferry.verify.runtime import NoKernel, as_real
+from torchferry.verify.runtime import NoKernel, Runner, Tensors
+from torchferry.verify.steps import Following, Stepper, module_calls
 
 __all__ = ["Runner", "Verifier"]
 
 
 class Verifier(Checker):
-    """`runner_of(None)` gives the file as a function; `runner_of(graph)` does that for another graph."""
+    """`runner_of(None)` gives the file, which is made of `graph`, as a function. Given another graph, it gives that."""
 
     def __init__(
         self,
@@ -33,77 +32,88 @@ class Verifier(Checker):
         call: Call,
         axes: Axes,
         captured: Capture,
+        graph: Graph,
         output_names: Sequence[str],
         runner_of: Callable[[Graph | None], Runner],
     ) -> None:
         super().__init__(model, call, axes, output_names, lambda: runner_of(None))
-        self.captured, self.runner_of = captured, runner_of
-        self._may_not_end = any(node.op == "Loop" and node.inputs[0] is None for node in captured.graph.walk())
-        outputs = zip(captured.output_paths, captured.graph.outputs, strict=True)
-        self._sequences = {path for path, value in outputs if value.node.op == "SplitToSequence"}
-        placeholders = {
-            node for node in captured.graph.walk() if node.op == "Foreign" and node.attrs["call"].placeholder
-        }
-        if placeholders and self._gives_zeros():
-            self._why_random = "comes from torch.onnx.ops.symbolic, for which PyTorch gives zeros"
-        else:
-            placeholders.clear()
-        self.random = _random_values(captured.graph, placeholders)
-        self.random_outputs = {
-            name: all(symbol.name for symbol in dims.symbols_of(*value.shape))
-            for name, value in zip(output_names, captured.graph.outputs, strict=True)
-            if value in self.random
-        }
+        self.captured, self.graph, self.runner_of = captured, graph, runner_of
+        nodes = list(captured.graph.walk())
+        self._may_not_end = any(node.op == "Loop" and node.inputs[0] is None for node in nodes)
+        self._foreign = [node.attrs["call"] for node in nodes if node.op == "Foreign"]
+        self._placeholders = any(call.placeholder for call in self._foreign) and self._gives_zeros()
+        random = self._random_values(captured.graph)
+        for name, path, value in zip(output_names, captured.output_paths, captured.graph.outputs, strict=True):
+            if value.node.op == "SplitToSequence":
+                self._sequences.add(path)
+            if value in random:
+                self._random[name] = all(map(is_input_size, value.shape))
+            if value.numel == 0 or value.static:  # There is no other result that it could have had.
+                self._blank.discard(name)
 
     def _gives_zeros(self) -> bool:
         """Whether the model uses `torch.onnx.ops.symbolic` outside an export too, and has nothing to compare with."""
         self._try_eager(self.call.tensors, seen := Namespaces())
         return "onnx_symbolic" in seen.names
 
+    def _random_values(self, graph: Graph) -> set[Value]:
+        def is_source(node: Node) -> bool:
+            return node.op in RANDOM or (self._placeholders and node.op == "Foreign" and node.attrs["call"].placeholder)
+
+        random: set[Value] = set()
+        for node in graph.walk():
+            if is_source(node) or (
+                random and not random.isdisjoint([*node.needs(), *(x for g in node.subgraphs() for x in g.outputs)])
+            ):
+                random.update(node.outputs)
+        return random
+
     def verify(self, extra_inputs: Iterable[Tensors]) -> Verification:
         try:
-            return super().verify(extra_inputs)
+            found = super().verify(extra_inputs)
         except NoKernel as problem:
-            warnings.warn(f"The export was not verified. {problem}", stacklevel=2)
-            return Verification(notes=[str(problem)])
+            found = Verification(doubts=[str(problem)])
+        else:
+            why = (
+                "comes from torch.onnx.ops.symbolic, for which PyTorch gives zeros"
+                if self._placeholders
+                else "is random"
+            )
+            found.notes += [f"{name!r} {why}, so only its shape and dtype were compared." for name in self._random]
+        if found.doubts:
+            warnings.warn(" ".join(["The export was not verified.", *found.doubts]), stacklevel=2)
+        return found
 
     def unsettled(self) -> Iterator[Condition]:
         """The conditions that matter: beyond them the model runs, and the graph gives another answer."""
-        verdicts: dict[object, bool] = {}
-        for condition in self.captured.conditions:
-            key = (condition.holds, condition.frozen)
-            if key not in verdicts:
-                verdicts[key] = condition.on_input_sizes and self._is_harmless(condition)
-            if not verdicts[key]:
-                yield condition
+        is_harmless = functools.cache(self._is_harmless)
+        return (c for c in self.captured.conditions if not (c.on_input_sizes and is_harmless(c.holds, c.frozen)))
 
-    def _is_harmless(self, condition: Condition) -> bool:
-        assert condition.holds is not None
+    def _is_harmless(self, holds: Dim, frozen: bool) -> bool:
         tried = False
-        for sizes in probes.other_sides(condition.holds, self.axes):
+        for sizes in probes.other_sides(holds, self.axes):
             tried = True
             for scale in (1, 37):
                 inputs = probes.inputs_at(self.call.tensors, self.axes, sizes, scale)
-                want = self._try_eager(inputs)
-                # A frozen number can matter at any size, so a few equal answers show nothing.
+                if (want := self._try_eager(inputs)) is None:
+                    continue
                 try:
-                    if want is not None and (condition.frozen or self._mismatch(inputs, want)):
+                    # A frozen number can matter at any size, so a few equal answers show nothing.
+                    if frozen or (verdict := self._verdict(inputs, want)).fault or verdict.doubt:
                         return False
                 except NoKernel:
                     return False
         return tried
 
     def _probe_branches(self) -> None:
-        for condition in self.captured.probed:
-            if is_input_size(condition) and not self._tried_other_side(condition):
+        for condition in filter(is_input_size, self.captured.probed):
+            if len({dims.value_at(condition, sizes) for sizes in self._probed}) == 1:
                 next(filter(self._probe, probes.other_sides(condition, self.axes)), None)
-        self._probe_values()
+        if not all(map(is_input_size, self.captured.probed)):
+            self._probe_values()
 
     def _probe_values(self) -> None:
         """Where the model branches or loops on values, try other values, and say what was not reached."""
-        on_values = [condition for condition in self.captured.probed if not is_input_size(condition)]
-        if not on_values:
-            return
         graph = self.captured.graph
         tests = [
             node
@@ -114,10 +124,11 @@ class Verifier(Checker):
         run_tests = self.runner_of(watched) if tests else lambda inputs: []
         seen = [{bool(side)} for side in run_tests(self.call.tensors)]
         for label, inputs in probes.other_values(self.call.tensors):
-            if (want := self._try_eager(inputs)) is not None:
-                self._check(label, inputs, want)
-                for sides, side in zip(seen, run_tests(inputs), strict=True):
-                    sides.add(bool(side))
+            if verdict := self._tried(inputs):
+                self._record(label, inputs, verdict)
+                if any(len(sides) == 1 for sides in seen):
+                    for sides, side in zip(seen, run_tests(inputs), strict=True):
+                        sides.add(bool(side))
         for file, line in dict.fromkeys(
             node.origin[:2] for node, sides in zip(tests, seen, strict=True) if len(sides) == 1
         ):
@@ -125,50 +136,63 @@ class Verifier(Checker):
                 f"The branch at {file}:{line} went one way on every input. Try the other with verify_inputs."
             )
 
-    def _tried_other_side(self, condition: Any) -> bool:
-        return len({dims.value_at(condition, sizes) for sizes in self._probed}) > 1
+    def _stepper(self, graph: Graph) -> Stepper:
+        random = self._random_values(graph)
+        calls = {call: x for call, x in module_calls(self.captured.module_outputs, graph).items() if x not in random}
+        return Stepper(graph, calls, self.axes.example, self.runner_of)
+
+    @functools.cached_property
+    def _file_stepper(self) -> Stepper:
+        return self._stepper(self.graph)
+
+    def _followed(self, inputs: Tensors, mode: Following) -> Results:
+        outputs = self._try_eager(inputs, mode, leaving=mode.leaving)
+        return {str(call): x for call, x in mode.noted.items()} | self._labelled(outputs or ())
+
+    def _step_by_step(self, inputs: Tensors, found: str) -> Verdict | None:
+        try:
+            steps = self._file_stepper.run(inputs)
+        except Exception:  # The runtime cannot return some inner value.
+            return None
+        outputs = self._labelled(steps.outputs)
+        got = {str(call): x for call, x in steps.modules.items()} | outputs
+        want = self._followed(inputs, mode := Following(steps, steps.modules))
+        if len(paired := mode.paired()) < len(steps.modules):
+            want = self._followed(inputs, Following(steps, paired))
+        # After a step that is unsteady by itself, results other than its first may be off the graph's track.
+        judged, unsteady = {}, False
+        for label, result in want.items():
+            judged[label] = result
+            if unsteady := compare.is_gross(got[label], result):
+                break
+        reruns = (self._followed(inputs, Following(steps, paired, seed)) for seed in range(RERUNS))
+        if not (fault := compare.first_difference(got, judged, reruns)):
+            matches = Verdict(note=f"Each step matches, but through ties and rounding {found}.")
+            return matches if outputs.keys() <= want.keys() and not unsteady else None
+        # Under export a module may rightly give something else, such as a mask of another form.
+        free = self._followed(inputs, Following(steps, ()))
+        if free.keys() == outputs.keys() and not compare.first_difference(outputs, free):
+            return Verdict(doubt=f"Ties and rounding hide whether it matters that {' '.join(fault)}.", certain=True)
+        return Verdict(f"{found}. Rounding is not the cause: step by step, {' '.join(fault)}", certain=True)
 
     def _located(self, cause: str, inputs: Tensors) -> Blocker:
-        """Name the first module whose output differs, by running a graph that returns them all."""
+        """Name the first module that differs. The captured graph has more of their results than the optimised one."""
         remedy = (
             "If the model acts differently under is_in_onnx_export() or is_exporting(), make both ways agree. "
             "Otherwise this is a fault in torchferry: please report it."
         )
-        if names := sorted({str(node.attrs["call"]) for node in self.captured.graph.walk() if node.op == "Foreign"}):
-            remedy = f"Check that the custom nodes compute what PyTorch does: {', '.join(names)}."
+        if self._foreign:
+            names = ", ".join(sorted(set(map(str, self._foreign))))
+            remedy = f"Check that the custom nodes compute what PyTorch does: {names}."
         elif self.captured.customised:
             remedy = "Check that the translations in custom_translation_table compute what PyTorch does."
-        eager: list[tuple[str, torch.Tensor | None]] = []
-
-        def leaving(path: str, output: Any) -> None:
-            first = trees.first_tensor(output)
-            eager.append((path, None if first is None else as_real(first).to("cpu", copy=True)))
-
-        self._eager(inputs, leaving=leaving)
-        calls = self.captured.module_outputs
-        graph = self.captured.graph
         try:
-            got = self.runner_of(Graph(graph.inputs, [value for _, value in calls], graph.outputs[0].g.root))(inputs)
+            steps = self._stepper(self.captured.graph).run(inputs)
         except Exception:  # The runtime fails on this input, and its message names the node.
             return Blocker(cause, remedy)
-        waiting: dict[str, list[torch.Tensor]] = {}
-        for path, tensor in eager:
-            waiting.setdefault(path, []).extend([] if tensor is None else [tensor])
-        for (origin, value), tensor in zip(calls, got, strict=True):
-            if (
-                waiting.get(origin.module)
-                and compare.difference(tensor, waiting[origin.module].pop(0))
-                and value not in self.random
-            ):
-                name = f"module {origin.module!r}" if origin.module else "the model's own forward"
-                return Blocker(f"{cause} The first to differ is {name}.", remedy, origin)
+        self._followed(inputs, mode := Following(steps, steps.modules))
+        paired = mode.paired()
+        for call, result in mode.noted.items():
+            if call in paired and compare.difference(steps.modules[call], result):
+                return Blocker(f"{cause} The first to differ is {call}.", remedy, call.origin)
         return Blocker(cause, remedy)
-
-
-def _random_values(graph: Graph, placeholders: set[Node]) -> set[Value]:
-    random: set[Value] = set()
-    for node in graph.walk():
-        inner = (value for subgraph in node.subgraphs() for value in subgraph.outputs)
-        if node.op in RANDOM or node in placeholders or (random and not random.isdisjoint([*node.needs(), *inner])):
-            random.update(node.outputs)
-    return random
