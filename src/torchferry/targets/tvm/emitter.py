@@ -31,7 +31,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 PRIMITIVES: dict[str, Callable[..., Any]] = {}
 POINTWISE: set[str] = set()
 _FUSING: set[str] = set()
-_LONGEST_CHAIN = 48  # Operators fused into one formula. Python's stack holds them all.
+_LONGEST_CHAIN = 48  # Operators and views fused into one formula. Python's stack holds them all.
 
 
 def emits(*ops: str, fuses: bool = False) -> Callable[[F], F]:
@@ -70,6 +70,7 @@ class Emitter:
         self.constants: dict[Any, Storage] = {}
         self._unchecked: list[tuple[Dim, str, str]] = []
         self._fresh: set[Storage] = set()
+        self._open: Kernel | None = None
 
     @property
     def shape(self) -> Shape:
@@ -95,7 +96,7 @@ class Emitter:
         for tensor in self.run(graph):
             storage = self.storage(tensor)
             if storage not in self._fresh:  # An output shares no memory with an input, a weight or another output.
-                storage = self._copy(tensor, plain(tensor.rank))
+                storage = self.copy(tensor, plain(tensor.rank))
             self._fresh.remove(storage)
             results.append(self.view(self.handle(storage), tensor.shape, tensor.dtype.name))
         body = self.finish(relax.Tuple(results))
@@ -112,8 +113,9 @@ class Emitter:
             except Unsupported as problem:
                 raise ExportError([Blocker(problem.cause, problem.remedy, node.origin)]) from None
             for value, tensor in zip(node.outputs, results, strict=False):
-                needed = tensor.cost > (0 if value in shared else _LONGEST_CHAIN)
-                self.tensors[value] = self.store(tensor) if needed else tensor
+                if tensor.depth > _LONGEST_CHAIN:
+                    tensor = stored(self.copy(tensor, tensor.order), tensor.shape, tensor.order)
+                self.tensors[value] = self.cheap(tensor) if value in shared else tensor
         return [self.tensors[value] for value in graph.outputs]
 
     def _node(self, node: Node) -> Sequence[Tensor]:
@@ -215,14 +217,14 @@ class Emitter:
         ):
             self.store(tensor)
         order = tensor.order if order is None else order
-        result = stored(self._copy(tensor, order), tensor.shape, order)
-        if tensor.cost:
-            tensor.memory, tensor.order, tensor.cost = result.memory, order, 0
+        result = stored(self.copy(tensor, order), tensor.shape, order)
+        if tensor.costly:
+            tensor.memory, tensor.order, tensor.costly, tensor.depth = result.memory, order, False, 0
         return result
 
     def cheap(self, tensor: Tensor) -> Tensor:
         """For a reader that takes elements more than once."""
-        return self.store(tensor) if tensor.cost else tensor
+        return self.store(tensor) if tensor.costly else tensor
 
     def storage(self, tensor: Tensor) -> Storage:
         """Memory that starts with the elements, in plain order."""
@@ -230,7 +232,7 @@ class Emitter:
         assert memory
         return memory[0]
 
-    def _copy(self, tensor: Tensor, order: Order) -> Storage:
+    def copy(self, tensor: Tensor, order: Order) -> Storage:
         storage = Storage(tensor.dtype)
         name = getattr(tensor.pending and tensor.pending.loops, "__name__", "elementwise")
         if not tensor.pending:  # Vectors run along what is written.
@@ -241,18 +243,25 @@ class Emitter:
 
     @contextlib.contextmanager
     def kernel(self, *outputs: tuple[Storage, Shape], name: str = "") -> Iterator[Kernel]:
-        """Write a kernel, and call it. Equal kernels are compiled once."""
+        """Write a kernel, and call it. Equal kernels are compiled once. One begun inside another is part of that."""
         self.flush()
-        yield (k := Kernel(self.processor, self.frame.aliases))
-        function, inputs = k.function([storage for storage, _ in outputs])
+        if k := self._open:
+            k.outputs |= {storage: dims.maximum(dims.prod(shape), 0) for storage, shape in outputs}
+            with k.block():
+                yield k
+            return
+        self._open = k = Kernel(self.processor, self.frame.aliases, {s: dims.prod(shape) for s, shape in outputs})
+        yield k
+        self._open = None
+        function, inputs = k.function()
         callee = self.module.add_func(function, name or self.node.op.lower())
         args = [*map(self.handle, inputs), *(self.frame.variables[symbol] for symbol in k.symbols)]
-        if not outputs:
+        if not k.outputs:
             self.bind(relax.Call(callee, args))
             return
-        types = [relax.TensorType([self.size(dims.prod(shape))], ex.held_as(s.dtype)) for s, shape in outputs]
+        types = [relax.TensorType([self.size(count)], ex.held_as(s.dtype)) for s, count in k.outputs.items()]
         result = self.bind(relax.call_tir(callee, relax.Tuple(args), types))
-        for place, (storage, _) in enumerate(outputs):
+        for place, storage in enumerate(k.outputs):
             self.frame.handles[storage] = self.bind(relax.TupleGetItem(result, place)) if len(types) > 1 else result
             self._fresh.add(storage)
 

@@ -82,18 +82,19 @@ def _quotient(flat: Dim, size: Dim) -> Dim:
 class Kernel:
     """The tensors and the symbols that the statements use become the function's parameters."""
 
-    def __init__(self, processor: Processor, aliases: Mapping[Symbol, Dim]) -> None:
-        self.processor, self._aliases = processor, aliases
+    def __init__(self, processor: Processor, aliases: Mapping[Symbol, Dim], outputs: dict[Storage, Dim]) -> None:
+        """`outputs` has the length of each."""
+        self.processor, self._aliases, self.outputs = processor, aliases, outputs
         self.buffers: dict[Storage, Any] = {}
         self.symbols: dict[Symbol, Any] = {}
         self._locals: dict[Storage, Any] = {}
         self._blocks = [_Block()]
         self._atoms: dict[Atom, tuple[Expression, int]] = {}  # With the depth of the block that defines each.
 
-    def function(self, outputs: Sequence[Storage]) -> tuple[Any, list[Storage]]:
+    def function(self) -> tuple[Any, list[Storage]]:
         """The function, and the tensors that it reads. It takes those, then the symbols, then the outputs."""
-        inputs = [storage for storage in self.buffers if storage not in outputs]
-        parameters = [*map(self._buffer, inputs), *self.symbols.values(), *map(self._buffer, outputs)]
+        inputs = [storage for storage in self.buffers if storage not in self.outputs]
+        parameters = [*map(self._buffer, inputs), *self.symbols.values(), *map(self._buffer, self.outputs)]
         attrs = {"tirx.noalias": True, "tirx.is_scheduled": True, "s_tir": True}
         body = _sequence(self._blocks[0].statements)
         return tirx.PrimFunc(parameters, body, attrs=tvm.ir.DictAttrs(attrs)), inputs
@@ -193,14 +194,14 @@ class Kernel:
         self.do(tirx.AssertStmt(condition, tvm.ir.StringImm(error), [tvm.ir.StringImm(message)]))
 
     @contextlib.contextmanager
-    def _block(self, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    def block(self, wrap: Callable[[Any], Any] = lambda body: body) -> Iterator[None]:
         self._blocks.append(_Block())
         yield
         body = _sequence(self._blocks.pop().statements)
         self.do(wrap(body))
 
     def when(self, condition: Expression) -> contextlib.AbstractContextManager[None]:
-        return self._block(lambda body: tirx.IfThenElse(condition, body, None))
+        return self.block(lambda body: tirx.IfThenElse(condition, body, None))
 
     def provided(self, condition: Dim) -> Iterator[None]:
         """Yields once, unless the condition never holds."""
@@ -215,7 +216,7 @@ class Kernel:
         elif count != 0:
             kind = tirx.ForKind.PARALLEL if typical(work) >= _WORTH_THREADS else tirx.ForKind.SERIAL
             variable, extent = tirx.Var("i", "int64"), self.size(count)
-            with self._block(lambda body: tirx.For(variable, self.size(0), extent, kind, body)):
+            with self.block(lambda body: tirx.For(variable, self.size(0), extent, kind, body)):
                 yield self.index(variable, count)
 
     def nest(self, shape: Sequence[Dim]) -> Iterator[Index]:

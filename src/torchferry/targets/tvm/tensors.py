@@ -27,7 +27,8 @@ class Tensor:
     loops: Callable[[Kernel, Sink], None] | None = None
     # A tensor with loops that the formula reads, only ever at its own index. The formula can run inside those loops.
     anchor: Tensor | None = None
-    cost: int = 0  # The longest chain of operators behind an element. With 0, it is as cheap as a load.
+    costly: bool = False  # Whether an element takes more than a load.
+    depth: int = 0  # The longest chain of operators and views behind an element.
     size: Dim | None = None  # What every element equals, if that is a Dim.
 
     @property
@@ -68,7 +69,7 @@ class Tensor:
 
     def viewed(self, shape: Sequence[Dim], order: Sequence[int], source: Callable[[Index], Sequence[Dim]]) -> Tensor:
         """The same elements at other indices. Nothing may be pending."""
-        view = Tensor(self.dtype, tuple(shape), tuple(order), cost=self.cost, size=self.size)
+        view = Tensor(self.dtype, tuple(shape), tuple(order), costly=self.costly, depth=self.depth + 1, size=self.size)
         if self.memory:
             storage, address = self.memory
             view.memory = storage, lambda index: address(tuple(source(index)))

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tvm import relax, tirx
 
 from torchferry.errors import Unsupported
-from torchferry.graph import Dim, DType, Graph, Value, dims
+from torchferry.graph import Dim, DType, Graph, Node, Shape, Value, dims
 from torchferry.graph.ir import Type, serials
 from torchferry.targets.tvm import expressions as ex
 from torchferry.targets.tvm.emitter import Emitter, emits
 from torchferry.targets.tvm.kernel import Storage, ravel
-from torchferry.targets.tvm.tensors import Tensor, of_size, stored, uniform
+from torchferry.targets.tvm.tensors import Tensor, of_size, plain, stored, uniform
 
 _LEVELS = 48
+_MOST_INLINED = 128  # Nodes. A longer body hides the cost of its calls, and gains by sharing equal kernels.
 
 
 def _flat(dtype: DType) -> Any:
@@ -119,9 +121,11 @@ def loop(e: Emitter, limit: Tensor | None, proceed: Tensor | None, *state: Tenso
     node, scanned = e.node, body.outputs[1 + len(state) :]
     if any(e.unknown(size) for value in scanned for size in value.shape):
         raise Unsupported("This loop stacks results whose sizes depend on the data.", "Give them fixed sizes.")
+    rounds = None if limit is None or limit.size is None else dims.maximum(limit.size, 0)
+    if rounds is not None and _is_plain(e, node):
+        return _in_one_kernel(e, rounds, state, body)
     rows = [dims.prod(value.shape) for value in scanned]
     # With a known number of rounds each stack is filled in place. Otherwise it is copied as it grows.
-    rounds = None if limit is None or limit.size is None else dims.maximum(limit.size, 0)
     if not scanned or any(value.shape[0] != rounds for value in node.outputs[len(state) :]):
         rounds = None
     stacks = [
@@ -180,3 +184,45 @@ def _appended(e: Emitter, stack: Tensor, used: Dim, row: Tensor, *, in_place: bo
             stack.write(k, storage, lambda index: index[0])
         row.write(k, storage, lambda index: used + ravel(index, row.shape))
     return stored(storage, shape)
+
+
+def _is_plain(e: Emitter, loop: Node) -> bool:
+    """Whether a loop runs all of its rounds, and its body is short, straight and has the same sizes in each."""
+    body, proceed = loop.attrs["body"], loop.inputs[1]
+    values = [*body.inputs, *(value for node in body.nodes for value in node.outputs)]
+    return (
+        all(go is None or go is body.inputs[1] or go.scalar for go in (proceed, body.outputs[0]))
+        and len(body.nodes) <= _MOST_INLINED
+        and not any(node.subgraphs() or node.op == "AsSize" for node in body.nodes)
+        and not any(e.unknown(size) for value in values for size in value.shape)
+    )
+
+
+def _in_one_kernel(e: Emitter, rounds: Dim, state: Sequence[Tensor], body: Graph) -> list[Tensor]:
+    """A step of a small recurrent layer takes less time than the virtual machine needs to call its kernels."""
+
+    def assign(target: tuple[Storage, Shape], start: Dim, x: Tensor) -> None:
+        with e.kernel() as k:
+            x.write(k, target[0], lambda index: start + ravel(index, x.shape))
+
+    node, state = e.node, _as(e, body.inputs[2:], state)
+    for value in body.captured:
+        e.cheap(e.tensors[value])
+    carried = [(Storage(x.dtype), x.shape) for x in state]
+    stacks = [(Storage(x.dtype), (rounds, *x.shape)) for x in body.outputs[1 + len(state) :]]
+    with e.kernel(*carried, *stacks, name="loop") as k:
+        for target, x in zip(carried, state, strict=True):
+            assign(target, 0, x)
+        for count in k.loop(rounds):
+            with e.nested():
+                inputs = [of_size(count), uniform(1, DType.bool), *itertools.starmap(stored, carried)]
+                e.tensors.update(zip(body.inputs, inputs, strict=True))
+                # A result may read the old state, so all are copied before any of that is replaced.
+                results = [stored(e.copy(x, plain(x.rank)), x.shape) for x in e.run(body)[1:]]
+                for target, x in zip(carried, results, strict=False):
+                    e.agree(target[1], x.shape)
+                    assign(target, 0, x)
+                for target, x in zip(stacks, results[len(state) :], strict=True):
+                    assign(target, count * dims.prod(x.shape), x)
+                e.flush()
+    return _as(e, node.outputs, list(itertools.starmap(stored, [*carried, *stacks])))

@@ -61,7 +61,7 @@ def gather(e: Emitter, x: Tensor, index: Tensor, *, axis: int) -> Tensor:
         place = k.index(ex.cast(index.at(k, at[axis : axis + count] if whole_slices else at), "int64"))
         return x.at(k, (*at[:axis], place, *at[axis + count :]))
 
-    return Tensor(x.dtype, e.shape, order, formula=formula, cost=1)
+    return Tensor(x.dtype, e.shape, order, formula=formula, costly=True, depth=1 + max(x.depth, index.depth))
 
 
 def _require_within(e: Emitter, index: Tensor, x: Tensor, axis: int | None) -> None:

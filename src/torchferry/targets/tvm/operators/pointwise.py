@@ -201,8 +201,8 @@ def pointwise(e: Emitter, *operands: Tensor, **attrs: Any) -> Tensor:
     def formula(k: Kernel, index: Index) -> Expression:
         return FORMULAS[op](k, *(x.at(k, broadcast_index(index, shape, x.shape)) for x in operands), **attrs)
 
-    cost = 1 + max(x.cost for x in operands)
-    return Tensor(e.node.outputs[0].dtype, shape, order, formula=formula, anchor=anchor, cost=cost)
+    depth = 1 + max(x.depth for x in operands)
+    return Tensor(e.node.outputs[0].dtype, shape, order, formula=formula, anchor=anchor, costly=True, depth=depth)
 
 
 def require_broadcast(e: Emitter, own: Sequence[dims.Dim], shape: Sequence[dims.Dim]) -> None:

@@ -216,7 +216,7 @@ def matmul(e: Emitter, a: Tensor, b: Tensor) -> Tensor:
         return (*batch, *row, column)
 
     loops = _Product(e, shape[:cut], shape[cut:-1], a.shape[-1:], matrix, read, place).product
-    return Tensor(a.dtype, shape, plain(len(shape)), loops=loops, cost=1)
+    return Tensor(a.dtype, shape, plain(len(shape)), loops=loops, costly=True)
 
 
 @emits("Convolve")
@@ -236,4 +236,4 @@ def convolve(e: Emitter, x: Tensor, matrix: Tensor, *, kernel_shape: Shape, stri
         return (row[0], group[0] * columns + column, *row[1:])
 
     loops = _Product(e, (groups,), (shape[0], *shape[2:]), (*kernel_shape, channels), matrix, read, place).product
-    return Tensor(x.dtype, shape, channels_last(x.rank), loops=loops, cost=1)
+    return Tensor(x.dtype, shape, channels_last(x.rank), loops=loops, costly=True)

@@ -51,7 +51,7 @@ def _reduction(
         for index, lane in k.points(shape, order, dtype, effort=effort, unroll=_CHAINS):
             sink(index, element(k, index, lane))
 
-    return Tensor(dtype, shape, order, loops=reduce, cost=1)
+    return Tensor(dtype, shape, order, loops=reduce, costly=True)
 
 
 @emits(*_COMBINED_BY)
@@ -86,7 +86,7 @@ def over_axes(e: Emitter, x: Tensor, *, axes: tuple[int, ...], keepdims: int) ->
                 total = FORMULAS[op](k, total, _fold(k, op, dtype, 0, rest))
             sink(index, total)
 
-    return Tensor(dtype, shape, order, loops=reduce_rows, cost=1)
+    return Tensor(dtype, shape, order, loops=reduce_rows, costly=True)
 
 
 def _taps(k: Kernel, window: Window, index: Index, sizes: Shape) -> Iterator[tuple[Index, Index]]:
@@ -116,7 +116,7 @@ def _windowed(e: Emitter, dtype: DType, window: Window, element: Callable[[Kerne
                 for row[1], lane in k.vectors(shape[1], lanes, lanes * _CHAINS):
                     sink(tuple(row), element(k, tuple(row), lane))
 
-    return Tensor(dtype, shape, order, loops=slide, cost=1)
+    return Tensor(dtype, shape, order, loops=slide, costly=True)
 
 
 def _image(e: Emitter, x: Tensor) -> Tensor:
