@@ -11,7 +11,7 @@ import onnxruntime
 import pytest
 import torch
 
-from torchferry.cli import main
+from torchferry.cli.app import app
 
 
 class Ran(NamedTuple):
@@ -29,7 +29,7 @@ def run(*arguments, code=0):
     out, err = io.StringIO(), io.StringIO()
     kept = mock.patch.multiple(sys, path=sys.path[:], argv=sys.argv[:], dont_write_bytecode=sys.dont_write_bytecode)
     with kept, contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), pytest.raises(SystemExit) as ended:
-        main(list(map(str, arguments)))
+        app(list(map(str, arguments)), prog_name="torchferry")
     ran = Ran(ended.value.code, out.getvalue(), err.getvalue())
     assert ran.code == code and "Traceback" not in ran.err, f"exit {ran.code}\n{ran.out}\n{ran.err}"
     return ran

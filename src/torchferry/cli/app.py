@@ -1,5 +1,7 @@
 """The subcommands and their options. Each imports its work when it runs, so `--help` is quick."""
 
+import atexit
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -155,5 +157,8 @@ def inspect(file: File, as_json: Json = False) -> None:
         inspecting.inspect(terminal, file)
 
 
-def main(arguments: list[str] | None = None) -> None:
-    app(arguments, prog_name="torchferry")
+def main() -> None:
+    # The libraries' objects live to the end. Walking them, as they load and at exit, is a quarter of a short export.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
+    app(prog_name="torchferry")
