@@ -190,3 +190,16 @@ def test_names_that_onnx_cannot_hold(name):
     for model, options in [(lambda x: {name: x}, {}), (torch.relu, {"input_names": [name]})]:
         with pytest.raises(ExportError, match="not text that ONNX can hold"):
             torchferry.export(model, R(2), verify=False, **options)
+
+
+def test_labels_that_we_make_up_are_no_other_axes():
+    def labels(proto):
+        ports = [*proto.graph.input, *proto.graph.output]
+        return [port.type.tensor_type.shape.dim[0].dim_param for port in ports]
+
+    x = torch.randn(4)
+    proto = exported(lambda x: (x[x > 0], x), (x,), dynamic_shapes=[{0: "output_0_dim0"}])
+    assert labels(proto) == ["output_0_dim0", "output_0_dim0_", "output_0_dim0"]
+    axes = [{0: "a"}, {0: "b"}, {0: "a + b"}]
+    proto = exported(lambda a, b, c: (torch.cat([a, b]), -c), (x, -x, x + 1), dynamic_shapes=axes)
+    assert labels(proto) == ["a", "b", "a + b", "a + b_", "a + b"]

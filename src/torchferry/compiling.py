@@ -14,15 +14,13 @@ import numpy as np
 import torch
 
 from torchferry import files, trees
-from torchferry.capture.programs import borrow
 from torchferry.checkpoints import Source
 from torchferry.errors import ExportError
 from torchferry.graph import Graph
 from torchferry.options import checked_options
-from torchferry.pipeline import Pipeline, exclusively
+from torchferry.pipeline import Pipeline, captured
 from torchferry.verify import Verification
 from torchferry.verify.runtime import as_real
-from torchferry.weights import Weights
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -139,10 +137,7 @@ def to_tvm(
 
     files.path_of(f)
     target = target_of(target)
-    borrowed, call = borrow(model, args, kwargs)
-    borrowed.checkpoint = None if weights is None else Weights(model, weights)
-    with exclusively(), borrowed:
-        pipeline = Pipeline(borrowed, call, options)
+    with captured(model, args, kwargs, weights, options) as pipeline:
         program, found = pipeline.deliver(
             lambda: contextlib.nullcontext(Compiled(pipeline, target)), verify=options.verify
         )

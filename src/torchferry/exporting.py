@@ -7,14 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torchferry import files
-from torchferry.capture.programs import borrow
 from torchferry.checkpoints import Source
 from torchferry.errors import printable
 from torchferry.options import checked_options
-from torchferry.pipeline import Pipeline, exclusively
+from torchferry.pipeline import captured
 from torchferry.result import Export
 from torchferry.saving import save
-from torchferry.weights import Weights
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -83,10 +81,7 @@ def export(
     """
     options = checked_options(locals(), **others)
     files.path_of(f)
-    borrowed, call = borrow(model, args, kwargs)
-    borrowed.checkpoint = None if weights is None else Weights(model, weights)
-    with exclusively(), borrowed:
-        pipeline = Pipeline(borrowed, call, options)
+    with captured(model, args, kwargs, weights, options) as pipeline:
         result = Export(*save(pipeline, f, options.opset_version, external_data=external_data, verify=options.verify))
     if verbose:
         print(printable(f"{result}\n{result.verification or 'Not verified.'}"))

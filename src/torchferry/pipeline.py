@@ -13,16 +13,18 @@ import torch
 from torchferry import torch_private, trees
 from torchferry.capture import capture
 from torchferry.capture.conditions import Condition
+from torchferry.capture.programs import borrow
 from torchferry.errors import ExportError
 from torchferry.graph import Dim, DType, Graph, dims
 from torchferry.graph.dims import Symbol
-from torchferry.heap import young_collections_only
+from torchferry.heap import free_earlier_graphs, young_collections_only
 from torchferry.inputs import Call, declare_axes, label_outputs, port_names
 from torchferry.model import Model
 from torchferry.optimize import optimize
 from torchferry.options import Options
 from torchferry.verify import Verification, Verifier
 from torchferry.verify.runtime import Runner
+from torchferry.weights import Source, Weights
 
 _turn = threading.Lock()
 _this_thread = threading.local()
@@ -74,6 +76,7 @@ class Pipeline:
             options.custom,
             overridable_weights=options.overridable_weights,
         )
+        free_earlier_graphs(self.captured.graph.outputs[0].g, self.captured.weights)
         graph = _failing_when_empty(self.captured.graph, self.nonempty) if self.nonempty else self.captured.graph
         names = port_names(
             "output_names", options.output_names, _names(self.captured.output_paths, "output"), self.input_names
@@ -142,6 +145,16 @@ class Pipeline:
         ]
         found.notes += [self.model.checkpoint.note] if self.model.checkpoint else []
         return found
+
+
+@contextlib.contextmanager
+def captured(model: Any, args: Any, kwargs: Any, weights: Source | None, options: Options) -> Iterator[Pipeline]:
+    """Take the turn, borrow the user's model and capture it."""
+    with exclusively():
+        borrowed, call = borrow(model, args, kwargs)
+        borrowed.checkpoint = None if weights is None else Weights(model, weights)
+        with borrowed:
+            yield Pipeline(borrowed, call, options)
 
 
 class _AxesChanged(Exception):

@@ -27,7 +27,7 @@ def unary(x: Value, **_: Any) -> Type:
     return Type(x.dtype, x.shape)
 
 
-@shape_rule(*ARITHMETIC)
+@shape_rule(*ARITHMETIC, "Sum")
 def arithmetic(a: Value, b: Value, **_: Any) -> Type:
     if a.dtype is not b.dtype:
         raise TypeError(f"operands {a} and {b} differ in dtype")

@@ -55,6 +55,11 @@ class Program:
         self._names = {value: value.node.attrs["name"] for value in graph.inputs}
         self._taken = {*self._names.values(), *interface.output_names}
         self._counts: Counter[str] = Counter()
+        # Axes that have one label are said to be equal, so a label that we make up must be no other size's.
+        symbols = dims.symbols_of(*(size for value in graph.inputs for size in value.shape))
+        self._labels: dict[object, str] = {symbol.expr: symbol.name for symbol in symbols}
+        chosen = (label for labels in interface.output_axes.values() for label in labels.values())
+        self._taken_labels = {*self._labels.values(), *chosen}
         self._used = set(graph.outputs)
         for node in graph.walk():
             if node not in folded and node.op not in LEAVES:
@@ -68,7 +73,7 @@ class Program:
             labels = interface.output_axes.get(port.name, {})
             shape = [labels.get(axis, size) for axis, size in enumerate(port.shape)]
             named = (
-                f"{port.name}_dim{axis}" if size is None and not port.is_sequence else size
+                self._label((place, axis), f"{port.name}_dim{axis}") if size is None and not port.is_sequence else size
                 for axis, size in enumerate(shape)
             )
             self.body.outputs[place] = port._replace(shape=tuple(named))
@@ -86,6 +91,14 @@ class Program:
             name = f"{stem}_{self._counts[stem]}"
         self._taken.add(name)
         return name
+
+    def _label(self, size: object, label: str) -> str:
+        if size not in self._labels:
+            while label in self._taken_labels:
+                label += "_"
+            self._labels[size] = label
+            self._taken_labels.add(label)
+        return self._labels[size]
 
     def _name_initializers(self, graph: Graph) -> list[Value]:
         """A folded weight takes the name of its main source. Returns the overridable ones."""
@@ -106,7 +119,7 @@ class Program:
         def label(size: dims.Dim) -> int | str | None:
             if isinstance(size, int):
                 return size
-            return str(size) if all(symbol.name for symbol in size.symbols) else None
+            return self._label(size, str(size)) if all(symbol.name for symbol in size.symbols) else None
 
         return Port(
             name or self._names[value], value.dtype, tuple(map(label, value.shape)), value.node.op == "SplitToSequence"
