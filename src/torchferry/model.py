@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -58,10 +58,6 @@ class Model:
             self._modes.callback(_set_mode, root, root.training, [])
             _set_mode(root, False, flagged)
         return list(modules)
-
-    def hidden_state(self) -> Sequence[object]:
-        """Objects that a run can change, and that no Python variable or attribute leads to."""
-        return ()
 
     def meet(self, module: nn.Module) -> None:
         """Borrow a module that a running function turns out to use."""
@@ -117,9 +113,6 @@ class Model:
 
         with self._undo as undo, torch.no_grad():
             _steady_devices(undo)
-            # The fused path of nn.MultiheadAttention is one opaque operator.
-            undo.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-            torch.backends.mha.set_fastpath_enabled(False)
             # A cast weight that autocast keeps would outlive the branch, or the run, that made it.
             undo.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
             torch.set_autocast_cache_enabled(False)

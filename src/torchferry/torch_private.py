@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -162,20 +162,3 @@ def tree_children(node: Any) -> tuple[list[Any], list[Any], Callable[[list[Any]]
 def whole_operators() -> contextlib.AbstractContextManager[Any]:
     """Let composite operators such as `linear` reach a dispatch mode undecomposed. Autograd is off inside."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
-
-
-@contextlib.contextmanager
-def exporting_flags() -> Iterator[None]:
-    """Make `is_in_onnx_export()`, `is_exporting()` and `is_compiling()` answer True."""
-    from torch.onnx._internal.exporter import _flags
-
-    flags = [
-        (_flags, "_is_onnx_exporting"),
-        (torch.compiler, "_is_exporting_flag"),
-        (torch.compiler, "_is_compiling_flag"),
-    ]
-    with contextlib.ExitStack() as restore:
-        for owner, name in flags:
-            restore.callback(setattr, owner, name, getattr(owner, name))
-            setattr(owner, name, True)
-        yield

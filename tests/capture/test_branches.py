@@ -2,6 +2,8 @@ import copy
 import dataclasses
 import functools
 import math
+import runpy
+import warnings
 
 import numpy as np
 import pytest
@@ -20,6 +22,10 @@ either_example = pytest.mark.parametrize("first", [0, 1, 3])
 
 def turned(inputs, first):
     return inputs[first:] + inputs[:first]
+
+
+def doubled(n):
+    return 2 * n if type(n) is int else 0
 
 
 NUMBERS = {
@@ -48,6 +54,10 @@ NUMBERS = {
     "tensor_as_index": lambda x: x[x[:, 0].argmax()],
     "linspace": lambda x: x * torch.linspace(0, 1, x.shape[0])[:, None],
     "isinstance": lambda x: x * (len(x) if isinstance(x.shape[0], int) else 0),
+    "type": lambda x: x * (2 if type(x.shape[0]) is int else 3),
+    "type_in_a_helper": lambda x: x * doubled(x.shape[0]),
+    "isqrt": lambda x: x[: math.isqrt(len(x))],
+    "round_to_digits": lambda x: x * round(len(x) / 7, 2),
     "returned": lambda x: (len(x), x.shape[0] > 3, x.shape[0] / 4),
 }
 
@@ -55,6 +65,19 @@ NUMBERS = {
 @pytest.mark.parametrize("name", NUMBERS)
 def test_numbers_stay_dynamic(name):
     assert "If" not in operators(check(NUMBERS[name], *ROWS))
+
+
+def test_common_divisors():
+    check(lambda x: x * math.gcd(len(x), 12) + math.lcm(4, len(x), int(x.sum() * 9)), *ROWS)
+
+
+def test_rounding_to_digits_breaks_near_ties_as_python_does():
+    def model(x):
+        return torch.tensor([round(x.item(), digits) for digits in (0, 1, 2, 5)], dtype=torch.float64)
+
+    inputs = [T(x, dtype=torch.float64) for x in (1.15, 2.675, 0.25, 0.35, -1.15, 2.5, 1.005, 1e300, math.inf)]
+    proto = exported(model, inputs[0])
+    assert [run(proto, x)[0].tolist() for x in inputs] == [model(x).tolist() for x in inputs]
 
 
 def three_ways(x):
@@ -156,6 +179,34 @@ def passes_a_flag(x):
     return F.scaled_dot_product_attention(x, x, x, scale=1 / math.sqrt(len(x)), is_causal=len(x) > 3)
 
 
+def returns_its_containers(x):
+    parts, named = [x[0]], {"parts": [x[0]]}
+    if len(x) > 3:
+        parts.append(x[1])
+        if len(x) > 6:
+            return parts, named
+        named["parts"].append(x[2])
+        return parts, named
+    parts.append(x[0] * 2)
+    return parts, named
+
+
+def loops_on_one_side(x):
+    if len(x) > 3:
+        best = None
+        for row in x:
+            best = row if best is None else best + row
+        return best
+    return x[0] * 7
+
+
+def warns(x):
+    if len(x) > 5:
+        warnings.warn("long", stacklevel=1)
+        x = x * 2
+    return x
+
+
 def with_and_try(x):
     with torch.no_grad():
         try:
@@ -167,11 +218,15 @@ def with_and_try(x):
 
 
 @either_example
+@pytest.mark.filterwarnings("ignore:long")
 @pytest.mark.parametrize(
     "function",
     [
         *(
             passes_a_flag,
+            returns_its_containers,
+            loops_on_one_side,
+            warns,
             three_ways,
             early_returns,
             changes_numbers,
@@ -240,13 +295,44 @@ def asks_a_helper(x):
     return x + 1
 
 
+def leans(y):
+    if y[0, 0] > 0.5:
+        y = -y
+    return y.sum()
+
+
+def asks_helpers_in_turn(x):
+    while x.abs().max() < 3 and not leans(x) > 99:
+        x = x * 4
+    if x.max() > 10 or -9 < leans(x) < 1:
+        x = x + 1
+    return x * 2 if x.min() < 0 and leans(x) < 0 else x
+
+
+def writes_to_an_alias_of_an_alias(x):
+    a = x * 1
+    b = a if x.sum() > 0 else a + 1
+    c = b if x.max() > 10 else b + 1
+    c.add_(1)
+    return a
+
+
 def chained(x):
     return [row + 1 if 0 < row[0].item() < 5 else row for row in x]
 
 
 @either_example
 @pytest.mark.parametrize(
-    "function", [nested_values, guards_an_empty_selection, picks_from_a_list, asks_a_helper, chained]
+    "function",
+    [
+        nested_values,
+        guards_an_empty_selection,
+        picks_from_a_list,
+        asks_a_helper,
+        chained,
+        asks_helpers_in_turn,
+        writes_to_an_alias_of_an_alias,
+    ],
 )
 def test_branch_on_a_value(function, first):
     assert "If" in operators(check(function, *turned(SIGNS, first)))
@@ -374,6 +460,47 @@ def test_a_branch_without_source_is_refused(test):
     function = eval(f"lambda x: x * 2 if {test} else x")
     with pytest.raises(torchferry.ExportError, match="source code is not available"):
         torchferry.export(function, ROWS[0], dynamic_shapes=[{0: "n"}], verify=False)
+
+
+@pytest.mark.parametrize("change", ["attribute", "list"])
+def test_a_change_deep_in_the_model_is_seen(change):
+    inner = nn.Sequential(nn.Sequential(nn.Identity()))
+
+    def model(x):
+        inner[0][0].scale, inner[0][0].log = 1, []
+        log = inner[0][0].log
+        if x.sum() > 0:
+            log.append(x) if change == "list" else setattr(next(iter(inner[0])), "scale", 5)
+        return x * inner[0][0].scale * len(inner[0][0].log)
+
+    with pytest.raises(torchferry.ExportError, match="Python state"):
+        exported(model, SIGNS[0])
+
+
+@pytest.mark.parametrize("example", ROWS[:2])
+def test_an_operator_that_is_tried_and_fails_at_some_sizes_is_refused(example):
+    def model(x, rows=2):
+        try:
+            return x.reshape(rows, -1).sum(1)
+        except RuntimeError:
+            return x[0, :2]
+
+    with pytest.raises(torchferry.ExportError, match=r"(?s)x.reshape.*in a `try`"):
+        exported(model, example, dynamic_shapes=[{0: "n"}])
+    check(functools.partial(model, rows=3), *ROWS)
+
+
+@pytest.mark.parametrize("test", ["x.sum() < {n} - 15", "len(x) == {n}"])
+@pytest.mark.parametrize(
+    ("word", "action"),
+    [("if", "x = x + {n}"), ("elif", "x = x + {n}"), ("if", "return x + {n}"), ("elif", "return x + {n}")],
+)
+def test_a_long_row_of_branches(tmp_path, test, word, action):
+    links = (f"    {word if n else 'if'} {test}:\n        {action}\n".format(n=n) for n in range(30))
+    (file := tmp_path / "row.py").write_text(
+        f"def model(x):\n{''.join(links)}    else:\n        x = -x\n    return x * 2\n"
+    )
+    check(runpy.run_path(str(file))["model"], *ROWS, R(29, 3), R(40, 3) + 1)
 
 
 def test_a_result_whose_rank_depends_on_a_size_is_refused():

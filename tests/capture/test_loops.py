@@ -132,6 +132,35 @@ def with_a_cell(x):
     return torch.cat(outputs), state
 
 
+def fills_a_list_of_nones(x):
+    rows = [None] * len(x)
+    for t in reversed(range(len(x))):
+        rows[t] = x[t] * t
+    return torch.stack(rows)
+
+
+def collects_tuples(x):
+    found = [(row * 2, (row.sum(), n)) for n, row in enumerate(x)]
+    rows, _ = zip(*found, strict=True)
+    return torch.stack([row * total + n for row, (total, n) in found]), torch.cat(rows), found[-1][0]
+
+
+def collects_in_a_dict(x):
+    found = {"rows": [], "sums": []}
+    for row in x:
+        found["rows"].append(row * 2)
+        found["sums"].append(row.sum())
+    return {name: torch.stack(items) for name, items in found.items()}
+
+
+def writes_and_rebinds(x):
+    state = x[0] * 1
+    for row in x:
+        state += row
+        state = state.tanh()
+    return state
+
+
 def counts_down(x):
     n = x.shape[0]
     while n > 1:
@@ -144,6 +173,7 @@ def counts_down(x):
 @pytest.mark.parametrize(
     "function",
     [
+        *(fills_a_list_of_nones, collects_tuples, collects_in_a_dict, writes_and_rebinds),
         *(backwards, table_of_pairs, asks_each_row, with_a_cell),
         *(recurrence, over_rows, starts_with_none, fills_in_place, breaks_and_continues, returns_from_inside),
         *(
@@ -171,6 +201,28 @@ def test_loop_at_each_opset(function, opset):
 def test_a_list_of_equal_tensors_is_a_scan_output():
     (loop,) = (node for node in check(recurrence, *ROWS).graph.node if node.op_type == "Loop")
     assert "Concat" not in all_operators(loop.attribute[0].g)
+
+
+def test_reading_an_item_that_may_be_none_is_refused():
+    def model(x):
+        rows = [None] * len(x)
+        for t in range(len(x)):
+            rows[t] = x[t] if rows[t - 1] is None else rows[t - 1] + x[t]
+        return torch.stack(rows)
+
+    with pytest.raises(torchferry.ExportError, match="starts as Nones"):
+        check(model, *ROWS)
+
+
+def test_after_no_round_the_result_is_the_start():
+    def model(x):
+        start = total = torch.ones(3)
+        for row in x:
+            total = total + row
+        total.add_(1)
+        return start, total
+
+    check(model, *ROWS, R(0, 3))
 
 
 def test_a_fixed_loop_is_unrolled():

@@ -84,6 +84,7 @@ class CaptureBuilder(Builder):
         self.rehearsing = False  # True while only the example's results are wanted, and no graph.
         self.top: FrameType | None = None  # The frame that calls the model, while it runs.
         self.modules = [""]
+        self._reviewed: dict[object, object] = {}  # Instructions and functions, by their identity.
         # Numbers that C++ took as plain ones, and where. The operator that it then calls may get them back.
         self.deferred: list[tuple[Any, Place]] = []
 
@@ -110,9 +111,26 @@ class CaptureBuilder(Builder):
         frame = sites.user_frame(self.top)
         if frame is None:
             return Origin(module=self.modules[-1])
+        if self.example.sizes and self.top and (spot := (id(frame.f_code), frame.f_lasti)) not in self._reviewed:
+            self._review(spot)
         return self.original(
             Origin(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_qualname, self.modules[-1])
         )
+
+    def _review(self, spot: tuple[int, int]) -> None:
+        """Look at the running code for uses of a size that capture gets no call for."""
+        self._reviewed[spot] = True
+        stack = list(filter(sites.is_users, sites.frames(self.top)))
+        for frame in stack:
+            if id(frame.f_code) not in self._reviewed:
+                self._reviewed[id(frame.f_code)] = frame.f_code
+                for step in sites.type_tests(frame):
+                    self.converter.frozen([step])
+        if any(map(sites.catches_operators, stack)):
+            for symbol, size in list(self.example.sizes.items()):
+                if symbol.name and isinstance(holds := dims.eq(symbol.expr, size), Expr):
+                    cause = f"This stands in a `try`, and whether it fails depends on the size {symbol}."
+                    self.depend(holds, cause, "Test the size with an `if` instead.", frozen=False)
 
     def place(self) -> Place:
         return Place(sites.stack(self.top), self.here())

@@ -17,6 +17,8 @@ from torchferry.capture.conditions import CaptureBuilder, Place
 from torchferry.graph import Dim, DType, Value, dims
 from torchferry.graph.ranges import size_range
 
+_MOST_DIGITS = 11  # Up to here, a power of ten times half of a float is exact.
+
 
 class Number:
     """PyTorch calls these methods by name, from Python and from C++."""
@@ -316,9 +318,18 @@ class Real(Number):
         return self._whole(self.value, math.trunc(self.hint))
 
     def round(self, digits: int | None = None) -> Number:
-        if digits is not None:
+        g, x = self.g, self.value
+        if digits is None:
+            return self._whole(g.Round(x), round(self.hint))
+        if not 0 <= digits <= _MOST_DIGITS:
             return self.wrap_float(round(self.guard_float(), digits))
-        return self._whole(self.g.Round(self.value), round(self.hint))
+        # Python rounds the exact product. Its two halves give what the float product lost, which settles a tie.
+        scale, spread = 10.0**digits, x * (2.0**27 + 1)
+        high, scaled = spread - (spread - x), x * scale
+        lost = (high * scale - scaled) + (x - high) * scale
+        is_tie = g.Equal(scaled - g.Floor(scaled), 0.5)
+        whole = g.Round(g.Where(is_tie, scaled + g.Sign(lost) / 2, scaled))
+        return Real(g, g.Where(g.Abs(scaled) < 2.0**53, whole / scale, x), round(self.hint, digits))
 
     def is_integer(self) -> Truth:
         return self.eq(self.floor().sym_float())

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from torchferry import torch_private, trees
-from torchferry.capture import sites
+from torchferry.capture import sites, syntax
 from torchferry.capture.aliasing import Slot
 from torchferry.capture.conditions import CaptureBuilder, Condition
 from torchferry.capture.control.installing import Installer
@@ -24,6 +24,7 @@ from torchferry.capture.control.plan import Plan, Retry
 from torchferry.capture.custom import Custom, symbolic_functions
 from torchferry.capture.deferred import settle_deferred
 from torchferry.capture.numbers import SYMBOLIC, graph_form
+from torchferry.capture.patching import orderly_interrupts
 from torchferry.capture.programs import original
 from torchferry.capture.recorder import Recorder
 from torchferry.capture.subscripts import Subscripts
@@ -52,6 +53,7 @@ class Capture:
     customised: bool  # Whether the user gave translations.
 
 
+@syntax.remembering()
 def capture(
     model: Model, call: Call, names: list[str], axes: Axes, custom: Custom, *, overridable_weights: bool
 ) -> Capture:
@@ -71,8 +73,7 @@ def capture(
         recorder = Recorder(g, model, custom, overridable_weights=overridable_weights)
         inputs = [_input(g, *port) for port in zip(names, call.tensors, axes.shapes, strict=True)]
         try:
-            with converting(plan, installer, recorder), symbolic_functions(recorder):
-                captured = _run(recorder, call, inputs, plan)
+            captured = _run(recorder, call, inputs, plan, installer)
         except Retry:
             continue
         except ExportError:
@@ -82,18 +83,15 @@ def capture(
                 certain = [condition.blocker for condition in g.conditions.values() if condition.holds is None]
                 raise ExportError([*certain, _failure(error)]) from error
             continue
-        for node in captured.graph.walk() if plan.regions or plan.functions else ():
-            if isinstance(problem := node.attrs.get("problem"), Entangled) and problem.site not in (
-                None,
-                *plan.declined,
-            ):
-                plan.decline(problem.site, problem.cause)
+        for node in captured.graph.walk() if plan.functions else ():
+            if isinstance(problem := node.attrs.get("problem"), Entangled) and problem.site:
+                plan.disentangle(problem.site, problem.cause)
         if progress() == before:
             return captured
     raise ExportError(f"The model's control flow was not settled after {_MOST_RUNS} runs. Make more axes static.")
 
 
-def _run(recorder: Recorder, call: Call, inputs: list[tuple[Value, Held]], plan: Plan) -> Capture:
+def _run(recorder: Recorder, call: Call, inputs: list[tuple[Value, Held]], plan: Plan, installer: Installer) -> Capture:
     g, model = recorder.g, recorder.model
     slots = [Slot(held, tensor.clone()) for (_, held), tensor in zip(inputs, call.tensors, strict=True)]
     module_outputs: list[tuple[Origin, Value]] = []
@@ -108,19 +106,24 @@ def _run(recorder: Recorder, call: Call, inputs: list[tuple[Value, Held]], plan:
     operators = contextlib.nullcontext() if plan.autograd else torch_private.whole_operators()
     # This mode slows every call into torch, so only a model that showed a need gets it.
     functions = Subscripts(autograd=plan.autograd) if plan.functions or plan.autograd else contextlib.nullcontext()
-    try:
-        with model.run(g.modules.append, leaving), torch_private.exporting_flags():
-            g.top = sys._getframe()
+    with (
+        orderly_interrupts(),
+        converting(plan, installer, recorder),
+        symbolic_functions(recorder),
+        model.run(g.modules.append, leaving),
+    ):
+        g.top = sys._getframe()
+        try:
             with operators, functions, recorder:
                 returned = call.apply(model.function, [Traced.of(recorder, slot) for slot in slots])
-            settle_deferred(recorder.g)
+            settle_deferred(g)
             results = trees.results(returned)
             outputs = [_output(recorder, leaf) for _, leaf in results]
-    except Exception as error:
-        plan.check_lost(error, recorder.lost)
-        raise
-    finally:
-        g.top = None
+        except Exception as error:
+            plan.check_lost(error, recorder.lost)
+            raise
+        finally:
+            g.top = None
     if _python_random_state() != generators:
         cause = "The model draws numbers from `random` or `numpy.random`, which would be frozen."
         g.conditions[cause] = Condition(None, True, Blocker(cause, "Draw them with torch.rand and its kin."))
@@ -150,14 +153,10 @@ def _learn_from(error: Exception, plan: Plan) -> bool:
     """Plan a run in which this error may not come, if capture itself could have caused it."""
     if isinstance(error, RuntimeError) and "grad" in str(error):
         plan.autograd = True
-    steps = []
-    trace = error.__traceback__
+    steps, trace = [], error.__traceback__
     while trace:
-        steps += (
-            []
-            if sites.is_ours(trace.tb_frame)
-            else [sites.Step(trace.tb_frame.f_code, trace.tb_lasti, trace.tb_frame.f_globals)]
-        )
+        if not sites.is_ours(frame := trace.tb_frame):
+            steps.append(sites.Step(frame.f_code, trace.tb_lasti, frame.f_globals))
         trace = trace.tb_next
     plan.rewrite_innermost(steps[::-1])
     return not isinstance(error, Unsupported)
@@ -180,6 +179,8 @@ def _input(g: CaptureBuilder, name: str, tensor: torch.Tensor, shape: Any) -> tu
 def _output(recorder: Recorder, leaf: Any) -> Value:
     g = recorder.g
     if isinstance(leaf, DynamicList):
+        if type(leaf) is not DynamicList:
+            raise Unsupported("A list of dynamic length that holds tuples, or may hold None, is returned.", "Stack it.")
         if leaf.data.dtype not in _SEQUENCE_DTYPES:
             raise Unsupported(f"A list of dynamic length is returned in {leaf.data.dtype}.", "Return torch.cat of it.")
         data = _output(recorder, leaf.data)

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import ast
 import dis
-import functools
 import itertools
-import linecache
 import os
 import re
 import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 import torch
+
+from torchferry.capture.syntax import TRUTH_TESTS, instruction_at, path_to, remembered
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -28,9 +28,9 @@ _LIBRARIES = (TORCH, *_PLUMBING)
 _CONVERTED = os.path.join(_OURS, "capture", "control", "higher_order.py")  # Ours, but treated as a model's code.
 _REPORTING = ("logging", "warnings", "traceback", "pdb", "bdb", "_pytest")
 _REPORTS = re.compile("print|warn|assert|check|^_?(log|debug|info|error|critical|exception|write)(_|$)")
+_OPERATOR_ERRORS = re.compile(r"\b(RuntimeError|IndexError|Exception|BaseException)\b")
 _PYTHON = tuple(os.path.join(os.path.dirname(os.__file__), name) for name in ("pprint", "reprlib", "dataclasses"))
-_TRUTH_TESTS = ("JUMP_IF", "POP_JUMP", "TO_BOOL")
-Position = tuple[int, int, int, int]
+_THEN_TRUTH = 16  # From Python 3.13, this bit makes a comparison also take the truth of its result.
 
 
 def frames(top: FrameType | None) -> Iterator[FrameType]:
@@ -66,68 +66,13 @@ def in_torch(frame: FrameType | Step) -> bool:
     return frame.f_code.co_filename.startswith(TORCH)
 
 
-def position_of(node: Any) -> Position:
-    return node.lineno, node.col_offset, node.end_lineno, node.end_col_offset
-
-
-def contains(outer: Position, inner: Position) -> bool:
-    return outer[:2] <= inner[:2] and inner[2:] <= outer[2:]
-
-
-@functools.lru_cache(maxsize=256)
-def _syntax(code: CodeType, file: str) -> ast.AST | None:
-    """A function's syntax tree, at its own lines and columns. Parsing only it saves much time."""
-    lines = linecache.getlines(file)
-    last = max(end for _, end, _, _ in code.co_positions() if end)
-    own = lines[code.co_firstlineno - 1 : last]
-    indented = bool(own) and own[0][0].isspace()
-    padding = "\n" * (code.co_firstlineno - 1 - indented) + "if 1:\n" * indented
-    whole = code.co_name != code.co_qualname.rpartition(".")[2]  # A block of a rewritten function.
-    for text in (padding + "".join(own), "".join(lines))[whole:]:
-        try:
-            return ast.parse(text) if lines else None
-        except SyntaxError:
-            continue
-    return None
-
-
-@functools.lru_cache(maxsize=1024)
-def _position(code: CodeType, file: str, offset: int) -> Any:
-    """Where the instruction at `offset` stands in the source. For a jump, where what it tests does."""
-    steps = [step for step in dis.get_instructions(code) if step.offset <= offset]
-    while len(steps) > 1 and steps[-1].opname.startswith((*_TRUTH_TESTS, "COPY", "EXTENDED_ARG")):
-        steps.pop()
-    at = steps[-1].positions
-    return None if at is None or None in at else position_of(at)
-
-
-def path_to(tree: ast.AST | None, code: CodeType, offset: int) -> list[Any]:
-    """The syntax around an instruction, outermost first."""
-    at = _position(code, code.co_filename, offset)
-    path: list[Any] = [tree]
-    while tree and at and (inner := next((x for x in _placed(path[-1]) if contains(position_of(x), at)), None)):
-        path.append(inner)
-    return path[1:]
-
-
-def _placed(node: ast.AST) -> Iterator[ast.AST]:
-    for child in ast.iter_child_nodes(node):
-        yield from getattr(child, "decorator_list", ())  # These stand before their function's position.
-        yield from [child] if hasattr(child, "lineno") else _placed(child)
-
-
-@functools.lru_cache(maxsize=1024)
-def _enclosing(code: CodeType, file: str, offset: int) -> list[Any]:
-    return path_to(_syntax(code, file), code, offset)
-
-
 def enclosing(frame: FrameType) -> list[Any]:
-    return _enclosing(frame.f_code, frame.f_code.co_filename, frame.f_lasti)
+    return path_to(frame.f_code, frame.f_lasti)
 
 
 def _raises(block: list[ast.stmt]) -> bool:
-    leaves_early = any(isinstance(n, ast.Return | ast.Break | ast.Continue) for s in block for n in ast.walk(s))
-    return bool(block) and isinstance(block[-1], ast.Raise) and not leaves_early
+    exits = (node for s in block for node in ast.walk(s) if isinstance(node, ast.Return | ast.Break | ast.Continue))
+    return bool(block) and isinstance(block[-1], ast.Raise) and not any(exits)
 
 
 def may_catch(frame: FrameType) -> bool:
@@ -136,6 +81,38 @@ def may_catch(frame: FrameType) -> bool:
         return False
     tries = [node for node in enclosing(frame) if isinstance(node, ast.Try)]
     return not enclosing(frame) or any(not _raises(handler.body) for node in tries for handler in node.handlers)
+
+
+def catches_operators(frame: FrameType) -> bool:
+    """Whether the frame would carry on after an error of the kind that an operator raises for a size."""
+    tries = [node for node in enclosing(frame) if isinstance(node, ast.Try)] if frame.f_code.co_exceptiontable else []
+    handlers = (handler for node in tries for handler in node.handlers if not _raises(handler.body))
+    return any(not handler.type or _OPERATOR_ERRORS.search(ast.unparse(handler.type)) for handler in handlers)
+
+
+def type_tests(frame: FrameType) -> Iterator[Step]:
+    """Where a frame's function, or one that it names, may ask `type(size) is int`. Only rewriting can answer that."""
+    helpers = (x for x in map(frame.f_globals.get, frame.f_code.co_names) if type(x) is FunctionType)
+    for code, scope in [(frame.f_code, frame.f_globals), *((x.__code__, x.__globals__) for x in helpers)]:
+        yield from (Step(code, offset, scope) for offset in _type_tests(code))
+
+
+@remembered
+def _type_tests(code: CodeType) -> list[int]:
+    if (
+        "type" not in code.co_names
+        or {"int", "float", "bool"}.isdisjoint(code.co_names)
+        or code.co_filename.startswith(_LIBRARIES)
+    ):
+        return []
+    loads = (
+        step.offset for step in dis.get_instructions(code) if (step.opname, step.argval) == ("LOAD_GLOBAL", "type")
+    )
+    return [
+        at
+        for at in loads
+        if any(isinstance(node, ast.Compare | ast.Assign | ast.Subscript) for node in path_to(code, at)[-3:])
+    ]
 
 
 def checked_test(frame: FrameType) -> ast.expr | None:
@@ -198,7 +175,10 @@ def settled_by_later_operand(frame: FrameType) -> bool | None:
     path = enclosing(frame)
     if len(path) < 2 or not isinstance(chain := path[-2], ast.BoolOp) or not isinstance(path[-1], ast.Compare):
         return None
-    if not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith(_TRUTH_TESTS):
+    name, argument = instruction_at(frame.f_code, frame.f_lasti)
+    if not name.startswith(TRUTH_TESTS) and not (
+        name == "COMPARE_OP" and sys.version_info >= (3, 13) and argument & _THEN_TRUTH
+    ):
         return None
     goes_on = isinstance(chain.op, ast.And)
     for operand in chain.values[chain.values.index(path[-1]) + 1 :]:

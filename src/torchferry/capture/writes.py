@@ -25,6 +25,21 @@ class Entangled(Unsupported):
         self.site = site
 
 
+def _twins_of(root: Slot) -> dict[Slot, Any]:
+    """What a tensor may be: its sources, theirs, and all that may come from any of these. With a deciding branch."""
+    found: dict[Slot, Any] = {root: None}
+    for to_sources in (True, False):
+        pending = list(found)
+        while pending:
+            slot = pending.pop()
+            for twin, site in slot.twins:
+                if (twin.born < slot.born) is to_sources and twin not in found:
+                    found[twin] = site or found[slot]
+                    pending.append(twin)
+    del found[root]
+    return found
+
+
 class Writes:
     def __init__(self, recorder: Recorder) -> None:
         self.recorder, self.g = recorder, recorder.g
@@ -79,8 +94,9 @@ class Writes:
     def before(self, slot: Slot) -> None:
         root = slot.root
         self._remember(root)
-        for twin, site in root.twins:
-            if not parts(twin.held)[0].node.scope.open:  # From a trial run of a loop's body.
+        for twin, site in _twins_of(root).items() if root.twins else ():
+            node = parts(twin.held)[0].node
+            if not node.scope.open or isinstance(node.attrs.get("problem"), Entangled):
                 continue
             self._remember(twin)
             twin.held = self.recorder.missing(Entangled(site), [], twin.real, twin.held.shape)

@@ -44,9 +44,10 @@ class Region:
     def fork(self, holds: Expr, asker: Site) -> None:
         """Go on with `holds` true, as it is for the example. The other side is run when the block ends."""
         self._runs += 1
-        # A statement that holds an If or a Loop makes new symbols in each run, and would ask for ever.
+        # A test that makes an If, a Loop or a random number has new symbols in each run, and would ask for ever.
         self._unknowns.update([frozenset(holds.symbols)] if not is_input_size(holds) else [])
-        if self._runs > _MOST_PATHS or len(self._unknowns) > _MOST_UNKNOWNS or self.g.scope.depth >= _DEEPEST:
+        most = _MOST_UNKNOWNS if self.site in self.plan.hoisted else _MOST_UNKNOWNS // 3
+        if self._runs > _MOST_PATHS or len(self._unknowns) > most or self.g.scope.depth >= _DEEPEST:
             if self.site in self.plan.hoisted:
                 self.plan.unexplorable.setdefault(asker, "it has too many paths")
             self.plan.hoisted.add(self.site)
@@ -56,13 +57,19 @@ class Region:
         self._origins[self.open[-1][0]] = self.g.here()
 
     def run(self) -> None:
-        with self.state.watching():
-            if error := self._explore():
-                raise error
+        if error := self._explore():
+            raise error
 
     def _explore(self) -> Exception | None:
         """Leave the state as all paths from here leave it together. Returns the error if each raises."""
         floor = len(self.open)
+        try:
+            return self._explore_from(floor)
+        finally:  # A run that is abandoned must not leave the axes narrowed for the next.
+            while len(self.open) > floor:
+                self.open.pop()[0].__exit__()
+
+    def _explore_from(self, floor: int) -> Exception | None:
         try:
             self.block()
             settle_deferred(self.g)

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from torchferry.capture.control import higher_order
 from torchferry.capture.control.lists import DynamicList, Steps, split_along
 from torchferry.capture.numbers import SYMBOLIC, Integer, Real, is_symbolic, size_of, tensor_from
 from torchferry.capture.tensor import Traced
@@ -140,6 +141,25 @@ def _math(op: str, function: Callable[..., float], tensors: bool) -> Callable[..
     return apply
 
 
+def _type(*args: Any) -> Any:
+    return type(args[0].node.hint) if len(args) == 1 and isinstance(args[0], SYMBOLIC) else NotImplemented
+
+
+def _isqrt(n: Any) -> Any:
+    if not isinstance(n := number(n), torch.SymInt):
+        return NotImplemented
+    root = n.node.sym_float().sym_sqrt().floor().wrapped()
+    return root - _int(root * root > n)  # Past 2**52, the float can round up.
+
+
+def _over_integers(function: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    def apply(*args: Any) -> Any:
+        integers = tuple(map(number, args))
+        return abs(functools.reduce(function, integers)) if is_symbolic(integers) else NotImplemented
+
+    return apply
+
+
 def _rounded(function: Callable[[Any], Any], as_float: bool) -> Callable[..., Any]:
     def apply(*args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or not isinstance(x := args[0] if as_float else number(args[0]), SYMBOLIC):
@@ -245,6 +265,10 @@ FUNCTIONS: dict[Any, Callable[..., Any]] = {
     sum: _sum,
     any: lambda items: items.stacked().any().item() if isinstance(items, DynamicList) else NotImplemented,
     all: lambda items: items.stacked().all().item() if isinstance(items, DynamicList) else NotImplemented,
+    type: _type,
+    math.isqrt: _isqrt,
+    math.gcd: _over_integers(higher_order.gcd),
+    math.lcm: _over_integers(lambda a, b: abs(a * b) // torch.sym_max(higher_order.gcd(a, b), 1)),
     math.pow: _math("Pow", math.pow, tensors=True),
     math.isnan: lambda x: x != x if isinstance(x := number(x), SYMBOLIC) else NotImplemented,
     np.prod: lambda x, *args, **kwargs: math.prod(x) if is_symbolic(x) and not args and not kwargs else NotImplemented,

@@ -1,4 +1,4 @@
-"""PyTorch's own control-flow operators, as the plain Python that they mean.
+"""PyTorch's own control-flow operators, and Python's that hide a loop, as the plain Python that they mean.
 
 These stand in for them during capture, and are converted like any other code.
 """
@@ -52,3 +52,9 @@ def scan(
 
 def map(f: Function, xs: Any, *args: Any) -> Any:
     return scan(lambda carry, x: (carry, f(x, *args)), None, xs)[1]
+
+
+def gcd(a: Any, b: Any) -> Any:
+    while b != 0:
+        a, b = b, a % b
+    return abs(a)

@@ -12,9 +12,9 @@ import torch
 
 from torchferry import torch_private, trees
 from torchferry.capture.aliasing import Slot
-from torchferry.capture.control.lists import DynamicList
+from torchferry.capture.control.lists import DynamicList, Rows, Sparse, columns_of
 from torchferry.capture.control.plan import Site
-from torchferry.capture.control.rewriting import PREFIX, RESULT, RETURNED
+from torchferry.capture.control.rewriting import RESULT, RETURNED
 from torchferry.capture.control.state import UNSET, Changes, Place, State
 from torchferry.capture.numbers import (
     SYMBOLIC,
@@ -25,6 +25,7 @@ from torchferry.capture.numbers import (
     symbolic_size,
     tensor_from,
 )
+from torchferry.capture.syntax import PREFIX
 from torchferry.capture.tensor import Traced, stretched
 from torchferry.graph import Dim, Value
 from torchferry.graph.ir import Type
@@ -68,11 +69,12 @@ class Join:
 
     def __init__(self, state: State, runs: Sequence[Changes], site: Site) -> None:
         self.recorder: Recorder = state.recorder
-        self.g, self.site = state.recorder.g, site
+        self.g, self.site, self.state, self.runs = state.recorder.g, site, state, list(runs)
         self.leaves: list[Leaf] = []
         self.lost: dict[str, str] = {}  # Variables that cannot be joined. That matters only if they are read.
         self._builds: dict[Any, Build] = {}
         self._seen: dict[tuple[int, ...], tuple[Build, Any]] = {}
+        self._built: dict[tuple[int, ...], Any] = {}
         self._roots: dict[Slot, list[Leaf]] = {}
         returned = [run.get(RETURNED) is True for run in runs]
         for key in dict.fromkeys(key for run in runs for key in run):
@@ -93,6 +95,7 @@ class Join:
 
     def changes(self) -> Changes:
         self.recorder.lost |= {name: (self.site, why) for name, why in self.lost.items()}
+        self._built = {}
         return {key: build() for key, build in self._builds.items()}
 
     def outline(self) -> Any:
@@ -120,14 +123,20 @@ class Join:
         if any(value is not UNSET and value is not UNREAD for value in values):
             values = [UNSET if value is UNREAD else value for value in values]
         given = [value for value in values if value is not UNSET]
-        if not given or (
-            all(value is given[0] for value in given) and (len(given) == len(values) or _is_plain(given[0]))
-        ):
-            return lambda: given[0] if given else UNSET
+        if not given:
+            return lambda: UNSET
+        if all(value is given[0] for value in given):
+            # A list that only some runs hold is copied, since a further holder would keep it from growing.
+            outlives = _is_plain(given[0]) or (self.state.watches(given[0]) and not isinstance(given[0], list))
+            if len(given) == len(values) or outlives:
+                return lambda: given[0]
         key = tuple(map(id, values))
         if key not in self._seen:
-            self._seen[key] = (self._differing(values, given), values)
-        return self._seen[key][0]
+            left = list(map(self.state.as_left_by, self.runs, values))
+            self._seen[key] = (self._differing(left, [value for value in left if value is not UNSET]), values)
+        build = self._seen[key][0]
+        # What is one object in each run stays one object.
+        return lambda: self._built[key] if key in self._built else self._built.setdefault(key, build())
 
     def _differing(self, values: list[Any], given: list[Any]) -> Build:
         first = given[0]
@@ -185,6 +194,16 @@ class Join:
     def _dynamic_list(self, values: list[Any], given: list[Any]) -> Build:
         dynamic = [value for value in given if isinstance(value, DynamicList)]
         items = [item for value in given if not isinstance(value, DynamicList) for item in value]
+        rows = [x.columns for x in dynamic if isinstance(x, Rows)] + [x for x in items if type(x) is tuple]
+        if len(rows) == len(dynamic) + len(items) and len(widths := set(map(len, rows))) == 1 and rows[0]:
+            (width,) = widths
+            tables = [[UNSET] * width if value is UNSET else columns_of(value, width) for value in values]
+            columns = [self._dynamic_list(list(c), [x for x in c if x is not UNSET]) for c in zip(*tables, strict=True)]
+            return lambda: Rows(column() for column in columns)
+        made = Sparse if any(isinstance(x, Sparse) for x in dynamic) else DynamicList
+        dynamic = [x for x in dynamic if not getattr(x, "is_blank", False)]
+        if rows or not (dynamic or items):
+            raise Unjoinable("a list of changing length that holds several kinds of value")
         tensors, kinds = [x for x in items if isinstance(x, torch.Tensor)], list(filter(None, map(_kind, items)))
         shapes = [*(x.item_shape() for x in dynamic), *(x.shape for x in tensors), *[()] * len(kinds)]
         forms = (
@@ -216,10 +235,10 @@ class Join:
 
         if axis is None:
             data = leaf("data", dtype, (None, *shape))
-            return lambda: DynamicList(data(), numbers=numbers)
+            return lambda: made(data(), numbers=numbers)
         data = leaf("data", dtype, tuple(None if n == axis else size for n, size in enumerate(shape)))
         bounds = leaf("bounds", torch.int64, (None,))
-        return lambda: DynamicList(data(), axis, bounds())
+        return lambda: made(data(), axis, bounds())
 
     def read(self, leaf: Leaf, run: int) -> tuple[list[Value], Any]:
         """A leaf's graph values and its example, inside that run's scope and state."""
@@ -258,9 +277,8 @@ class Join:
     def entangle(self) -> None:
         """A joined tensor may be one of its sources, so a write to either leaves the other unknown."""
         for root, leaves in self._roots.items():
-            group = [root, *dict.fromkeys(leaf.joined.slot for leaf in leaves)]
-            for slot in group:
-                slot.twins = [*slot.twins, *((other, self.site) for other in group if other is not slot)]
+            for slot in dict.fromkeys(leaf.joined.slot for leaf in leaves):
+                root.twins, slot.twins = [*root.twins, (slot, self.site)], [*slot.twins, (root, self.site)]
 
 
 def _kind(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -50,6 +51,7 @@ class DynamicList(WholeList):
     def of(items: Sequence[Any], like: DynamicList | None = None) -> DynamicList:
         """`like` gives the layout, which an empty list cannot."""
         if isinstance(items, DynamicList):
+            items = items.laid_out(like) if isinstance(items, Sparse) and like is not None else items
             return items.ragged(like.axis) if like is not None else items
         if like is None:
             first = _as_tensor(items[0])
@@ -78,7 +80,7 @@ class DynamicList(WholeList):
         return DynamicList(self.data.movedim(0, axis).flatten(axis, axis + 1), axis, bounds)
 
     def extend(self, items: Iterable[Any]) -> None:
-        for more in [items] if isinstance(items, DynamicList) else (DynamicList.of([item]) for item in items):
+        for more in [items] if type(items) is DynamicList else (DynamicList.of([item]) for item in items):
             shapes = self.item_shape(), more.item_shape()
             if len(shapes[0]) != len(shapes[1]) or self.data.dtype != more.data.dtype or self.numbers != more.numbers:
                 raise _uneven()
@@ -121,9 +123,13 @@ class DynamicList(WholeList):
         return DynamicList.of(items, self) + self
 
     def __copy__(self) -> DynamicList:
-        return DynamicList(self.data, self.axis, self.bounds, self.numbers)
+        twin = type(self).__new__(type(self))
+        list.append(twin, _Whole(twin))
+        vars(twin).update(vars(self))
+        return twin
 
-    copy = __copy__
+    def copy(self) -> DynamicList:
+        return self.__copy__()
 
     def __getitem__(self, index: Any) -> Any:
         if self.axis is None and isinstance(index, slice):
@@ -169,6 +175,72 @@ class DynamicList(WholeList):
     def joined(self, dim: int = 0) -> torch.Tensor:
         dim %= len(self.item_shape())
         return self.data.clone() if dim == self.axis else self.stacked(dim).flatten(dim, dim + 1)
+
+
+class Sparse(DynamicList):
+    """`[None] * n`. The first item that is set gives the layout, and the others are zeros.
+
+    So an item cannot be read, since it may be None. `torch.stack` and `torch.cat` would fail on one anyway.
+    """
+
+    is_blank = False
+
+    @staticmethod
+    def blank(count: Any) -> Sparse:
+        items = Sparse(torch.zeros(count))
+        items.is_blank = True
+        return items
+
+    def laid_out(self, like: DynamicList) -> Sparse:
+        return (
+            Sparse(like.data.new_zeros(self.size, *like.item_shape()), numbers=like.numbers) if self.is_blank else self
+        )
+
+    def __setitem__(self, index: Any, item: Any) -> None:
+        vars(self).update(vars(self.laid_out(DynamicList.of([item]))), is_blank=False)
+        super().__setitem__(index, item)
+
+    def __getitem__(self, *args: Any) -> Any:
+        cause = "A list of dynamic length that starts as Nones can only be filled, and then stacked or concatenated."
+        raise Unsupported(cause, "Start from an empty list, and append to it.")
+
+    extend = __contains__ = __radd__ = __getitem__
+
+
+class Rows(DynamicList):
+    """A list of tuples, as one list for each place in them."""
+
+    def __init__(self, columns: Iterable[DynamicList]) -> None:
+        list.append(self, _Whole(self))
+        self.columns = tuple(columns)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("data", "axis", "numbers"):
+            raise AttributeError(name)
+        raise Unsupported("A list of tuples of dynamic length is used as a whole.", "Take it apart with zip(*items).")
+
+    @property
+    def size(self) -> Any:
+        return self.columns[0].size
+
+    def __getitem__(self, index: Any) -> Any:
+        return (Rows if isinstance(index, slice) else tuple)(column[index] for column in self.columns)
+
+    def extend(self, items: Iterable[Any]) -> None:
+        self.columns = tuple(map(operator.add, self.columns, columns_of(items, len(self.columns))))
+
+    def __radd__(self, items: Any) -> DynamicList:
+        return Rows(map(operator.add, columns_of(items, len(self.columns)), self.columns))
+
+    def reverse(self) -> None:
+        self.columns = self[::-1].columns
+
+
+def columns_of(items: Any, width: int) -> Sequence[Any]:
+    rows = [items.columns] if isinstance(items, Rows) else list(items)
+    if any(type(row) is not tuple or len(row) != width for row in rows):
+        raise _uneven()
+    return items.columns if isinstance(items, Rows) else [[row[n] for row in rows] for n in range(width)]
 
 
 class _Whole:

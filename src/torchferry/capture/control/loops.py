@@ -44,49 +44,46 @@ class Loop:
 
     def run(self) -> None:
         """Raises Unjoinable, with the state as it was, if the rounds have no one form."""
-        with self.state.watching():
-            self.g.probed.update(dict.fromkeys([dims.ge(self.count, 2)] if self.count is not None else []))
-            error: Exception | None = None
-            first_round = size_of(self.state.get(self.flag)) * (1 if self.count is None else dims.gt(self.count, 0))
-            for way in paths_where(self.g, first_round):
-                try:
-                    self._convert(way)
-                    return
-                except Unjoinable:
-                    raise
-                except Exception as raised:
-                    error = raised
-            for name, (site, why) in self.state.recorder.lost.items():
-                if site == self.site and isinstance(error, NameError) and repr(name) in str(error):
-                    raise Unjoinable(why)
-            assert error is not None
-            raise error
+        self.g.probed.update(dict.fromkeys([dims.ge(self.count, 2)] if self.count is not None else []))
+        error: Exception | None = None
+        first_round = size_of(self.state.get(self.flag)) * (1 if self.count is None else dims.gt(self.count, 0))
+        for way in paths_where(self.g, first_round):
+            try:
+                self._convert(way)
+                return
+            except Unjoinable:
+                raise
+            except Exception as raised:
+                error = raised
+        for name, (site, why) in self.state.recorder.lost.items():
+            if site == self.site and isinstance(error, NameError) and repr(name) in str(error):
+                raise Unjoinable(why)
+        assert error is not None
+        raise error
 
     def _convert(self, way: Path) -> None:
         g, state = self.g, self.state
         runs: list[Changes] = [{}]
-        join = Join(state, runs, self.site)
+        join, starts = Join(state, runs, self.site), []
         for _ in range(_MOST_TRIALS):
             before = join
-            starts = [before.read(leaf, 0) for leaf in before.leaves]
             with Path(g, 1, way.example) as path:
                 inputs = self._round(before, starts)
                 runs.append(self._changes)
             if state.journal.reshaped:
                 raise Unjoinable("it changes a tensor's shape in place")
             join = Join(state, runs, self.site)
+            starts = [join.read(leaf, 0) for leaf in join.leaves]
+            with path:  # Reading also shows which tensors the next round may get.
+                state.apply(runs[-1])
+                flag = size_of(state.get(self.flag))
+                going, readings = g.tensor(flag, DType.bool), [join.read(leaf, len(runs) - 1) for leaf in join.leaves]
+                state.take()
             if join.outline() == before.outline():
                 break
         else:
             raise Unjoinable("its state changes form in every round")
-        with path:
-            state.apply(runs[-1])
-            g.probed.update(
-                dict.fromkeys([flag] if isinstance(flag := size_of(state.get(self.flag)), dims.Expr) else [])
-            )
-            going = g.tensor(size_of(state.get(self.flag)), DType.bool)
-            readings = [join.read(leaf, len(runs) - 1) for leaf in join.leaves]
-            state.take()
+        g.probed.update(dict.fromkeys([flag] if isinstance(flag, dims.Expr) else []))
         ends, examples = [value for values, _ in readings for value in values], [example for _, example in readings]
         results = iter(self._node(path, inputs, [value for values, _ in starts for value in values], going, ends))
         examples = self._true_results(join, runs) or examples

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import ast
-import functools
 import itertools
-import linecache
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,7 +11,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from torchferry.capture import sites
-from torchferry.capture.sites import Position, Step, position_of
+from torchferry.capture.sites import Step
+from torchferry.capture.syntax import Position, path_to, position_of, remembered
 
 FUNCTIONS = (ast.FunctionDef, ast.Lambda)
 # Of PyTorch's own code, only layers and functional forms are a model's logic.
@@ -31,32 +30,46 @@ class Site(NamedTuple):
     is_loop: bool = False
 
 
+class Definition(NamedTuple):
+    """A function to rewrite."""
+
+    node: Any
+    owner: str  # The class whose name its private names are mangled with.
+    step: Step  # Where it was seen running.
+
+
+Choice = tuple[Definition, Site]
+
+
 class Retry(BaseException):
     """Abandon this run of the model: the plan has changed."""
 
 
 @dataclass
 class Plan:
-    functions: dict[Site, Step] = field(default_factory=dict)  # To rewrite, and where each was seen running.
+    functions: dict[Site, Definition] = field(default_factory=dict)
     regions: set[Site] = field(default_factory=set)  # To run once for each side of their conditions.
-    hoisted: set[Site] = field(default_factory=set)  # Regions whose test starts with a call that must run only once.
+    hoisted: set[Site] = field(default_factory=set)  # Regions whose test must be evaluated only once.
     loops: set[Site] = field(default_factory=set)  # Loops of fixed length that can stop early.
     peeled: set[Site] = field(default_factory=set)  # Loops whose first round differs from the rest.
     declined: dict[Site, str] = field(default_factory=dict)  # Regions and loops that failed, and why.
     unexplorable: dict[Site, str] = field(default_factory=dict)  # Statements whose other side would not run.
     autograd: bool = False
 
-    _wider: dict[Site, tuple[dict[Site, Step], Site]] = field(default_factory=dict)
+    _wider: dict[Site, Choice] = field(default_factory=dict)
 
     def progress(self) -> tuple[int, ...]:
         parts = (self.functions, self.regions, self.hoisted, self.loops, self.peeled, self.declined, self.unexplorable)
         return (*map(len, parts), self.autograd)
 
-    def want(self, function: dict[Site, Step], region: Site) -> None:
-        self.functions = function | self.functions
+    def rewrite(self, function: Definition) -> None:
+        self.functions.setdefault(Site(function.step.f_code.co_filename, position_of(function.node)), function)
+
+    def want(self, function: Definition, region: Site) -> None:
+        self.rewrite(function)
         self.regions.add(region)
 
-    def choices(self, stack: Sequence[Step]) -> list[tuple[dict[Site, Step], Site]]:
+    def choices(self, stack: Sequence[Step]) -> list[Choice]:
         """The regions that could take a condition here, each to be tried when the one before it fails."""
         found = list({site: (function, site) for function, site in regions_around(stack)}.values())[:_MOST_WIDENINGS]
         self._wider |= {site: wider for (_, site), wider in itertools.pairwise(found)}
@@ -77,12 +90,16 @@ class Plan:
                 self.want(*self._wider[site])
         return Retry()
 
+    def disentangle(self, site: Site, why: str) -> None:
+        """A loop of dynamic length has no other form. If nothing reads the tensor in doubt, it is right as it is."""
+        if not site.is_loop or site in self.loops or site not in self.peeled:
+            self.decline(site, why)
+
     def rewrite_innermost(self, stack: Sequence[Step]) -> None:
         """Let `len`, `int`, `range` and their kin stay symbolic where a number was frozen."""
         for frame in filter(is_logic, stack):
-            path = syntax_around(frame)
-            if function := next((node for node in reversed(path) if isinstance(node, FUNCTIONS)), None):
-                self.functions.setdefault(Site(frame.f_code.co_filename, position_of(function)), frame)
+            if function := _definition_around(frame):
+                self.rewrite(function)
             if not sites.in_torch(frame):
                 return
 
@@ -92,34 +109,24 @@ def is_logic(frame: Step) -> bool:
     return not sites.in_torch(frame) or (file.startswith(_TORCH_LOGIC) and not file.startswith(_TORCH_DISPATCH))
 
 
-def file_syntax(file: str) -> ast.Module | None:
-    return _parsed("".join(linecache.getlines(file)))
+def _definition_around(frame: Step) -> Definition | None:
+    found, owner = None, ""
+    for node in path_to(frame.f_code, frame.f_lasti):
+        owner = node.name if isinstance(node, ast.ClassDef) else owner
+        found = Definition(node, owner, frame) if isinstance(node, FUNCTIONS) else found
+    return found
 
 
-@functools.lru_cache(maxsize=32)
-def _parsed(source: str) -> ast.Module | None:
-    try:
-        return ast.parse(source) if source else None
-    except SyntaxError:
-        return None
-
-
-def syntax_around(frame: Step) -> list[Any]:
-    return sites.path_to(file_syntax(frame.f_code.co_filename), frame.f_code, frame.f_lasti)
-
-
-def regions_around(stack: Sequence[Step]) -> Iterator[tuple[dict[Site, Step], Site]]:
+def regions_around(stack: Sequence[Step]) -> Iterator[Choice]:
     """(function, region) pairs that could be run twice for a condition, the smallest first."""
     for frame in filter(is_logic, stack):
-        file, path = frame.f_code.co_filename, syntax_around(frame)
-        depth = next((n for n in reversed(range(len(path))) if isinstance(path[n], FUNCTIONS)), None)
-        if depth is None:
+        function, path = _definition_around(frame), path_to(frame.f_code, frame.f_lasti)
+        if function is None:
             return  # Code without source could do anything with the answer.
-        function = {Site(file, position_of(path[depth])): frame}
-        if is_generator(path[depth]):
+        if is_generator(function.node):
             continue
-        for parent, node in reversed(list(zip(path[depth:], path[depth + 1 :], strict=False))):
-            site = Site(file, position_of(node))
+        for parent, node in reversed(list(itertools.pairwise(path[path.index(function.node) :]))):
+            site = Site(frame.f_code.co_filename, position_of(node))
             if isinstance(node, ast.stmt):
                 if not isinstance(node, ast.While) and (isinstance(node, ast.Return) or not exits(node)):
                     yield function, site
@@ -143,7 +150,7 @@ def own_nodes(node: ast.AST) -> Iterator[ast.AST]:
             yield from own_nodes(child)
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def is_generator(function: ast.AST) -> bool:
     return any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in own_nodes(function))
 
@@ -156,7 +163,7 @@ def is_choice(node: ast.AST) -> bool:
     return isinstance(node, ast.IfExp) and not binds_names(node)
 
 
-@functools.lru_cache(maxsize=4096)
+@remembered
 def exits(node: ast.AST, kinds: tuple[type, ...] = (ast.Return, ast.Break, ast.Continue)) -> bool:
     """Whether running a statement can leave the block that it stands in, other than by an error."""
     if isinstance(node, (*FUNCTIONS, ast.AsyncFunctionDef, ast.ClassDef, ast.expr)):

@@ -9,55 +9,75 @@ from __future__ import annotations
 
 import ast
 import copy
+import dis
+import itertools
+import math
+import pickle
 from collections.abc import Collection
+from types import CodeType
 from typing import Any
 
 from torchferry.capture.control.plan import Plan, Site, binds_names, exits, is_choice, is_generator
-from torchferry.capture.sites import position_of
+from torchferry.capture.syntax import LONGEST_CHAIN, PREFIX, position_of
 
-PREFIX = "_ferry_"
 CONTROL = f"<{PREFIX}control>"  # A constant that stands for the Control object until the code is compiled.
 BLOCK, ITEM, RESULT, RETURNED, RUNNING = (PREFIX + name for name in ("block", "item", "result", "returned", "running"))
+_NAMING = ("id", "arg", "name", "asname", "rest")  # The fields of syntax that can name a variable.
+Lines = tuple[int, int]
 
 
 def _code(template: str, at: Any, **holes: Any) -> list[Any]:
     """Statements from text, placed at `at` in the source. `CONTROL` and the names of holes are filled in."""
+    place = {name: getattr(at, name) for name in at._attributes}
 
-    class Filler(ast.NodeTransformer):
-        def visit(self, node: Any) -> Any:
-            name = node.value if isinstance(node, ast.Expr) else node
-            if isinstance(name, ast.Name) and isinstance(
-                hole := holes.get(name.id), list if node is not name else ast.AST
-            ):
-                return hole
-            if isinstance(node, ast.Name) and node.id == "CONTROL":
-                node = ast.Constant(CONTROL)
-            return self.generic_visit(ast.copy_location(node, at))
+    def filled(node: Any) -> Any:
+        if isinstance(node, list):
+            return [x for item in map(filled, node) for x in (item if isinstance(item, list) else [item])]
+        if not isinstance(node, ast.AST):
+            return node
+        name = getattr(node.value if isinstance(node, ast.Expr) else node, "id", "")
+        if isinstance(holes.get(name), list if isinstance(node, ast.Expr) else ast.AST):
+            return holes[name]
+        node = ast.Constant(CONTROL) if name == "CONTROL" else node
+        vars(node).update(
+            {field: filled(part) for field, part in vars(node).items()}, **place if node._attributes else {}
+        )
+        return node
 
-    return [Filler().visit(statement) for statement in ast.parse(template).body]
+    return filled(ast.parse(template).body)
 
 
 def _expression(template: str, at: Any, **holes: Any) -> Any:
     return _code(template, at, **holes)[0].value
 
 
-def _take_first_call(node: Any, name: str) -> ast.Call | None:
-    """If a branch starts by making a call, put a name in the call's place, and return the call."""
-    fields = {ast.If: "test", ast.IfExp: "test", ast.UnaryOp: "operand", ast.Compare: "left", ast.BinOp: "left"}
-    first = node.values[0] if isinstance(node, ast.BoolOp) else getattr(node, fields.get(type(node), ""), None)
-    if not isinstance(first, ast.Call):
-        return _take_first_call(first, name) if first else None
-    if isinstance(node, ast.BoolOp):
-        node.values[0] = _expression(name, first)
-    else:
-        setattr(node, fields[type(node)], _expression(name, first))
-    return first
+def _lines_of_names(function: ast.AST, always: Collection[str]) -> dict[str, Lines]:
+    """The first and the last line on which each name stands."""
+    spans: dict[str, Lines] = {}
+    for node in ast.walk(function):
+        for text in filter(None, map(vars(node).get, _NAMING)):
+            if isinstance(text, str) and (name := text.partition(".")[0]) not in always:
+                line = vars(node)["lineno"]
+                first, last = spans.get(name, (line, line))
+                spans[name] = min(first, line), max(last, line)
+    return spans
+
+
+def _variables(code: CodeType) -> list[str]:
+    """From Python 3.12 the code also lists those of its comprehensions, which may be named like outer ones."""
+    names = {name for name in code.co_varnames + code.co_cellvars if name.isidentifier()} - set(code.co_freevars)
+    if not names.isdisjoint(code.co_names):
+        names -= {step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")}
+    return sorted(names)
 
 
 class Rewriter(ast.NodeTransformer):
-    def __init__(self, file: str, plan: Plan, local_names: Collection[str]) -> None:
-        self.file, self.regions, self.hoisted = file, plan.regions, plan.hoisted
-        self.shared = [*local_names, RESULT, RETURNED, RUNNING]
+    def __init__(self, file: str, plan: Plan, code: CodeType) -> None:
+        self.file, self.regions, self.hoisted, self.code = file, plan.regions, plan.hoisted, code
+        self.shared = [*_variables(code), RESULT, RETURNED, RUNNING]
+        self.spans: dict[str, Lines] = {}
+        self.blocks: list[tuple[Any, Lines]] = []  # Each closure, and the lines that may run while it is watched.
+        self.repeated_lines: Lines | None = None  # Those of the outermost loop around the current statement.
         self.global_names: list[str] = []
         self.outer_names: list[str] = []
         self.loops: list[str] = []  # The flag prefix of each loop around the current statement.
@@ -65,7 +85,7 @@ class Rewriter(ast.NodeTransformer):
         self.first_argument = ""
 
     def rewritten(self, function: ast.FunctionDef | ast.Lambda) -> ast.FunctionDef:
-        function = copy.deepcopy(function)
+        function = pickle.loads(pickle.dumps(function))  # Many times as fast as deepcopy.
         arguments = function.args
         for argument in ast.walk(arguments):
             if isinstance(argument, ast.arg):
@@ -83,41 +103,54 @@ class Rewriter(ast.NodeTransformer):
         return result
 
     def _function_body(self, function: ast.FunctionDef) -> list[ast.stmt]:
+        self.spans = _lines_of_names(function, self.code.co_cellvars + self.code.co_freevars)
         ending = [] if isinstance(function.body[-1], ast.Return) else _code("return", function.body[-1])
         body = self._block([*function.body, *ending])
         # Names are declared last, since loops add their flags as they are met.
-        declared = [node for statement in body for node in ast.walk(statement) if getattr(node, "name", "") == BLOCK]
         globals_ = f"global {', '.join(self.global_names)}\n" if self.global_names else ""
-        for block in declared:
-            block.body[:0] = _code(f"{globals_}nonlocal {', '.join(self.shared)}", block)  # type: ignore[attr-defined]
+        spans = [(name, *self.spans.get(name, (0, math.inf))) for name in self.shared]
+        for block, (start, end) in self.blocks:  # A block gets only the variables that are in use around it.
+            names = [name for name, first, last in spans if first <= end and start <= last]
+            block.body[:0] = _code(f"{globals_}nonlocal {', '.join(names)}", block)
         own = [name for name in self.shared if name not in self.outer_names]
-        start = globals_ + "".join(f"nonlocal {name}\n" for name in self.outer_names)
-        start += f"if False: {' = '.join(own)} = None\n{RETURNED}, {RUNNING} = False, True"
-        return [*_code(start, function), *body, *_code(f"return {RESULT}", function.body[-1])]
+        head = globals_ + "".join(f"nonlocal {name}\n" for name in self.outer_names)
+        head += f"if False: {' = '.join(own)} = None\n{RETURNED}, {RUNNING} = False, True"
+        return [*_code(head, function), *body, *_code(f"return {RESULT}", function.body[-1])]
 
     def _site(self, node: ast.AST, wide: bool = False) -> Site:
         return Site(self.file, position_of(node), wide)
 
-    def _called(self, call: str, body: list[ast.stmt], at: Any, parameter: str = "", **holes: Any) -> list[ast.stmt]:
-        return _code(f"def {BLOCK}({parameter}): BODY\nCONTROL.{call}", at, BODY=body, **holes)
+    def _called(
+        self, call: str, body: list[ast.stmt], source: list[Any], parameter: str = "", **holes: Any
+    ) -> list[ast.stmt]:
+        made = _code(f"def {BLOCK}({parameter}): BODY\nCONTROL.{call}", source[0], BODY=body, **holes)
+        self.blocks.append((made[0], self.repeated_lines or (source[0].lineno, source[-1].end_lineno)))
+        return made
 
     def _region(self, site: Site, statements: list[ast.stmt]) -> list[ast.stmt]:
-        before = []
-        if site in self.hoisted and (
-            call := _take_first_call(statements[0], name := f"{PREFIX}first_{site.position[0]}")
-        ):
-            self.shared.append(name)
-            before = _code(f"{name} = CALL", call, CALL=self.visit(call))
+        before, branch = [], statements[0]
+        if site in self.hoisted and isinstance(branch, ast.If) and not binds_names(branch.test):
+            self.shared.append(name := f"{PREFIX}test_{site.position[0]}")
+            before = _code(f"{name} = TEST", branch.test, TEST=self._truth(site, branch.test))
+            branch.test = _expression(name, branch.test)
         self.depth += 1
         body = self._block(statements, first_is_open=True)
         self.depth -= 1
-        return before + self._called(f"region({tuple(site)!r}, {BLOCK})", body, statements[0])
+        return before + self._called(f"region({tuple(site)!r}, {BLOCK})", body, statements)
 
-    def _guarded(self, flag: str, body: list[ast.stmt], at: Any) -> list[ast.stmt]:
-        return self._called(f"when({tuple(self._site(at))!r}, {flag}, {BLOCK})", body, at) if body else []
+    def _guarded(self, flag: str, body: list[ast.stmt], source: list[Any]) -> list[ast.stmt]:
+        return self._called(f"when({tuple(self._site(source[0]))!r}, {flag}, {BLOCK})", body, source) if body else []
 
     def _block(self, statements: list[ast.stmt], first_is_open: bool = False) -> list[ast.stmt]:
         block: list[ast.stmt] = []
+        ends = [place + 1 for place, statement in enumerate(statements) if exits(statement)]
+        if len(ends) > LONGEST_CHAIN:  # What follows an exit nests inside it, so these go in a row of short groups.
+            first, *groups = (statements[a:b] for a, b in itertools.pairwise([0, *ends[1:-1:2], None]))
+            self.depth += 1
+            block = self._block(first, first_is_open)
+            block += [x for group in groups for x in self._guarded(RUNNING, self._block(group), group)]
+            self.depth -= 1
+            return block
         for place, statement in enumerate(statements):
             fresh = place or not first_is_open
             leaves = exits(statement)
@@ -129,7 +162,7 @@ class Rewriter(ast.NodeTransformer):
             else:
                 block += self._statement(statement)
             if leaves and (rest := statements[place + 1 :]):
-                return block + self._guarded(RUNNING, self._block(rest), rest[0])
+                return block + self._guarded(RUNNING, self._block(rest), rest)
         return block
 
     def _statement(self, node: Any) -> list[ast.stmt]:
@@ -161,9 +194,7 @@ class Rewriter(ast.NodeTransformer):
         for name, part in ast.iter_fields(node):
             if name in ("body", "orelse", "finalbody"):
                 block = self._block(part)
-                setattr(
-                    node, name, self._guarded(RUNNING, block, part[0]) if name == "orelse" and skips_else else block
-                )
+                setattr(node, name, self._guarded(RUNNING, block, part) if name == "orelse" and skips_else else block)
             elif name in ("handlers", "cases"):
                 setattr(node, name, list(map(self._compound, part)))
             elif name in ("test", "subject", "guard") and part:
@@ -175,6 +206,8 @@ class Rewriter(ast.NodeTransformer):
     def _loop(self, node: ast.For | ast.While) -> list[ast.stmt]:
         loop = f"{PREFIX}{node.lineno}_{node.col_offset}_"
         self.shared += [f"{loop}go", f"{loop}whole"]
+        outer, self.repeated_lines = self.repeated_lines, self.repeated_lines or (node.lineno, node.end_lineno or 0)
+        self.spans |= dict.fromkeys(self.shared[-2:], self.repeated_lines)
         site, returns = self._site(node), exits(node, (ast.Return,))
         breaks = any(exits(statement, (ast.Break,)) for statement in node.body)
         self.loops.append(loop)
@@ -187,14 +220,21 @@ class Rewriter(ast.NodeTransformer):
             items = self.visit(node.iter)
             body[:0] = [ast.copy_location(ast.Assign([node.target], _expression(ITEM, node)), node)]
         else:
-            items, call = _expression("CONTROL.forever", node), f"region({tuple(self._site(node.test))!r}, {BLOCK})"
-            test = _code(f"{loop}go = CONTROL.truth(TEST)", node.test, TEST=self.visit(node.test))
-            start += self._called(call, copy.deepcopy(test), node.test)
-            again = self._called(call, test, node.test)
-            body += self._guarded(f"{loop}go", again, node.test) if breaks or returns else again
+            items, place = _expression("CONTROL.forever", node), self._site(node.test)
+            call = f"region({tuple(place)!r}, {BLOCK})"
+            asks = (
+                self._truth(place, node.test)
+                if place in self.hoisted and not binds_names(node.test)
+                else self.visit(node.test)
+            )
+            test = _code(f"{loop}go = CONTROL.truth(TEST)", node.test, TEST=asks)
+            start += self._called(call, copy.deepcopy(test), [node.test])
+            again = self._called(call, test, [node.test])
+            body += self._guarded(f"{loop}go", again, [node.test]) if breaks or returns else again
         body = [*_code(f"{RUNNING} = True", node), *body, *_code(f"{RUNNING} = True", node)]
         at = node.iter if isinstance(node, ast.For) else node.test
-        run = self._called(f"loop({tuple(site)!r}, ITEMS, {BLOCK}, '{loop}go')", body, at, ITEM, ITEMS=items)
+        run = self._called(f"loop({tuple(site)!r}, ITEMS, {BLOCK}, '{loop}go')", body, [at], ITEM, ITEMS=items)
+        self.repeated_lines = outer
         after = _code(f"{RUNNING} = CONTROL.untrue({RETURNED})", node) if returns else []
         endless = isinstance(at, ast.Constant) and isinstance(node, ast.While) and at.value
         if endless and not breaks:
@@ -203,16 +243,39 @@ class Rewriter(ast.NodeTransformer):
             *start,
             *run,
             *after,
-            *self._guarded(f"{loop}whole", self._block(node.orelse), (node.orelse or [node])[0]),
+            *self._guarded(f"{loop}whole", self._block(node.orelse), node.orelse),
         ]
 
-    def _chosen(self, node: ast.expr) -> ast.expr:
-        site = self._site(node)
-        call = _take_first_call(node, ITEM) if site in self.hoisted else None
-        first = self.visit(call) if call else _expression("None", node)
+    def _truth(self, site: Site, test: Any) -> Any:
+        """An expression for a test's truth, symbolic if need be, that evaluates each part of the test only once."""
+
+        def alone(part: ast.expr) -> Any:
+            return _expression(f"CONTROL.value({tuple(site)!r}, lambda: PART)", part, PART=self.visit(part))
+
+        match test:
+            case ast.UnaryOp(ast.Not(), operand):
+                return _expression("CONTROL.untrue(TRUTH)", test, TRUTH=self._truth(site, operand))
+            case ast.BoolOp(op, [*earlier, last]):
+                first = self._truth(
+                    site, ast.copy_location(ast.BoolOp(op, earlier), test) if earlier[1:] else earlier[0]
+                )
+                call = f"CONTROL.chain({tuple(self._site(last))!r}, FIRST, {isinstance(op, ast.And)}, lambda: LAST)"
+                return _expression(call, test, FIRST=first, LAST=self._truth(site, last))
+            case ast.Compare(left, _, [right, *rest]):
+                holes, parameters = {"A": alone(left), "B": alone(right)}, f"{ITEM}=A, {RESULT}=B"
+                test.left, test.comparators = _expression(ITEM, left), [_expression(RESULT, right), *rest]
+            case _:
+                holes, parameters = {}, ""
+        call = f"CONTROL.value({tuple(site)!r}, lambda {parameters}: CONTROL.truth(TEST))"
+        return _expression(call, test, TEST=self.visit(test), **holes)
+
+    def _chosen(self, node: Any) -> Any:
+        site, first = self._site(node), _expression("None", node)
+        if site in self.hoisted and is_choice(node):
+            first, node.test = self._truth(site, node.test), _expression(ITEM, node.test)
         value = self.generic_visit(node) if is_choice(node) else self.visit(node)
         if site not in self.regions or binds_names(node):
-            return value  # type: ignore[return-value]
+            return value
         return _expression(
             f"CONTROL.value({tuple(site)!r}, lambda {ITEM}=FIRST: VALUE)", node, VALUE=value, FIRST=first
         )
@@ -222,8 +285,12 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> Any:
         self.generic_visit(node)
-        if isinstance(node.func, ast.Name) and node.func.id == "super" and not node.args:
-            return _expression(f"super(__class__, {self.first_argument})", node)
+        match node:
+            case ast.Call(ast.Name("super"), []):
+                return _expression(f"super(__class__, {self.first_argument})", node)
+            case ast.Call(ast.Name("zip"), [ast.Starred(rows)], [] | [ast.keyword("strict")]):
+                node.func, node.args = _expression("CONTROL.transposed", node), [node.func, rows]
+                return node
         node.func = _expression("CONTROL.callee(FUNCTION)", node.func, FUNCTION=node.func)
         return node
 

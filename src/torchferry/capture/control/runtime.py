@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from types import CellType
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -14,10 +15,9 @@ from torchferry.capture import sites
 from torchferry.capture.control import functions
 from torchferry.capture.control.branches import Region
 from torchferry.capture.control.joining import Unjoinable
-from torchferry.capture.control.lists import DynamicList, Steps
+from torchferry.capture.control.lists import DynamicList, Rows, Sparse, Steps
 from torchferry.capture.control.loops import Loop
 from torchferry.capture.control.plan import Plan, Retry, Site
-from torchferry.capture.control.rewriting import BLOCK
 from torchferry.capture.control.state import State
 from torchferry.capture.numbers import SYMBOLIC, is_symbolic, size_of
 from torchferry.errors import Unsupported
@@ -36,16 +36,29 @@ class Control:
     def __init__(self, plan: Plan, recorder: Recorder) -> None:
         self.plan, self.recorder, self.g = plan, recorder, recorder.g
         self._regions: list[Region | None] = []  # None marks a Loop's body, which no fork can cross.
+        self._states: list[State] = []
         self._installed = set(plan.regions)
-        self._thread = threading.get_ident()
+        self._thread: int | None = threading.get_ident()
         self._own: Region | None = None
 
     @property
+    def _capturing(self) -> bool:
+        """Other threads run the rewritten code too, and it may outlive the run."""
+        return threading.get_ident() == self._thread and bool(self.g.top)
+
+    @property
     def _converting(self) -> bool:
-        return bool(self.g.top) and not self.g.rehearsing and threading.get_ident() == self._thread
+        return self._capturing and not self.g.rehearsing
+
+    def close(self) -> None:
+        """Let go of the model. The garbage collector cannot see through the code that holds this object."""
+        self._thread = None
+        del self.plan, self.recorder, self.g
 
     def fork(self, holds: Expr) -> str | None:
         """Hand a condition to a running region. Otherwise plan one for the next run, and say why not now."""
+        if threading.get_ident() != self._thread:
+            return "it is asked in another thread"
         if region := self._own:
             self._own = None
             region.fork(holds, region.site)
@@ -73,27 +86,47 @@ class Control:
     def frozen(self, stack: Sequence[sites.Step]) -> None:
         self.plan.rewrite_innermost(stack)
 
-    def _state(self, block: Block) -> State:
-        frame = next(f for f in sites.frames(self.g.top) if f.f_code.co_name != BLOCK)
-        code = frame.f_code
-        return State(
-            self.recorder, block, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] + code.co_freevars
-        )
+    def watcher(self, kind: Any) -> Callable[[Any, str], Any]:
+        """A `__getattribute__` that shows the running blocks each module that they touch."""
+
+        def look_up(module: Any, name: str) -> Any:
+            if self._states and name != "__class__" and threading.get_ident() == self._thread:
+                self._touch(module)
+            return super(kind, module).__getattribute__(name)
+
+        return look_up
+
+    def _touch(self, module: Any) -> None:
+        states, self._states = self._states, []
+        try:
+            if (
+                isinstance(module, torch.nn.Module)
+                and not any(state.has_touched(module) for state in states)
+                and vars(module)
+            ):
+                self.recorder.model.meet(module)
+            for state in states:
+                state.touch(module)
+        finally:
+            self._states = states
 
     @contextlib.contextmanager
-    def _inside(self, region: Region | None) -> Iterator[None]:
-        self._regions.append(region)
+    def _inside(self, state: State, region: Region | None) -> Iterator[None]:
+        stacks: list[Any] = [self._states, self._regions, self.recorder.writes.journals]
+        for stack, entry in zip(stacks, (state, region, state.journal), strict=True):
+            stack.append(entry)
         try:
             yield
         finally:
-            self._regions.pop()
+            for stack in stacks:
+                stack.pop()
 
     def region(self, site: Any, block: Block, *, state_of: Block | None = None) -> None:
         if not self._converting or Site(*site) in self.plan.declined:
             block()
             return
-        region = Region(self.plan, Site(*site), self._state(state_of or block), block)
-        with self._inside(region):
+        region = Region(self.plan, Site(*site), State(self.recorder, state_of or block), block)
+        with self._inside(region.state, region):
             region.run()
 
     def value(self, site: Any, expression: Block) -> Any:
@@ -104,6 +137,17 @@ class Control:
             _ferry_result = expression()
 
         self.region(site, block)
+        return _ferry_result
+
+    def chain(self, site: Any, first: Any, goes_on: bool, last: Block) -> Any:
+        """The truth of `first and last()`, or with `goes_on` false, of `first or last()`."""
+        _ferry_result = not goes_on
+
+        def block() -> None:
+            nonlocal _ferry_result
+            _ferry_result = last()
+
+        self.when(site, first if goes_on else self.untrue(first), block)
         return _ferry_result
 
     def when(self, site: Any, flag: Any, block: Block, *args: Any) -> None:
@@ -132,8 +176,7 @@ class Control:
 
     def loop(self, where: Any, items: Any, body: Block, flag: str) -> None:
         site, steps = Site(where[0], where[1], is_loop=True), functions.steps_of(items)
-        cell = body.__closure__[body.__code__.co_freevars.index(flag)]  # type: ignore[index]
-        endless = items is self.forever
+        cell, endless = _cell(body, flag), items is self.forever
         rollable = steps is not None and self._converting and site not in self.plan.declined
         if rollable and steps is not None and (is_symbolic(steps.count) or site in self.plan.loops):
             return self._roll(site, steps, body, flag)
@@ -144,7 +187,9 @@ class Control:
                     "Carry only tensors and numbers of one kind between rounds.",
                 )
             if steps is not None:
-                self.g.freeze(size_of(steps.count), f"is the length of a loop that cannot become a Loop: {why}")
+                self.g.freeze(
+                    size_of(steps.count), f"is the length of a loop that cannot become a Loop: {why.rstrip('.')}"
+                )
                 items = map(steps.item, range(self.g.example_of(size_of(steps.count)) or 0))
         for item in itertools.count() if endless else items:
             if isinstance(cell.cell_contents, SYMBOLIC) and rollable:
@@ -158,19 +203,17 @@ class Control:
         return None
 
     def _roll(self, site: Site, steps: Steps, body: Block, flag: str) -> None:
-        state = self._state(body)
         if site in self.plan.peeled:
-            whole, first = steps, state.get(flag)
-            some = True if whole.count is None else functions.truth(whole.count > 0)
-            if not (first and some):
+            whole = steps
+            if not (_cell(body, flag).cell_contents and (whole.count is None or whole.count > 0)):
                 return
             body(whole.item(0))
             steps = Steps(None if whole.count is None else whole.count - 1, lambda n: whole.item(n + 1))
-            state = self._state(body)
+        state = State(self.recorder, body)
         if state.get(flag) is False or (isinstance(steps.count, int) and not steps.count):
             return
         try:
-            with self._inside(None):
+            with self._inside(state, None):
                 Loop(self.plan, site, state, steps, body, flag).run()
         except Unjoinable as why:
             raise self.plan.decline(site, str(why)) from None
@@ -199,9 +242,9 @@ class Control:
         return flag.node.sym_not().wrapped() if isinstance(flag, SYMBOLIC) else not flag
 
     def callee(self, function: Any) -> Any:
-        if function is map:
-            return self._map
-        return functions.symbolic_form(function) if self.g.top else function
+        if not self._capturing:
+            return function
+        return self._map if function is map else functions.symbolic_form(function)
 
     def _map(self, function: Block, *columns: Any) -> Any:
         if len(columns) > 1 or not functions.is_dynamic(columns[0]):
@@ -216,13 +259,24 @@ class Control:
 
     def repeated(self, items: list[Any], count: Any) -> Any:
         """`[item] * count`."""
+        if isinstance(count, torch.SymInt) and items[0] is None:
+            return Sparse.blank(torch.sym_max(count, 0))
         if isinstance(count, torch.SymInt) and isinstance(items[0], (torch.Tensor, int, float, *SYMBOLIC)):
             one = DynamicList.of(items)
             return DynamicList(one.data.expand(torch.sym_max(count, 0), *one.item_shape()), numbers=one.numbers)
         return items * count
 
+    def transposed(self, function: Any, rows: Any, **options: Any) -> Any:
+        """`zip(*rows)`."""
+        is_table = function is zip and isinstance(rows, Rows)
+        return (column.copy() for column in rows.columns) if is_table else self.callee(function)(*rows, **options)
+
     def item(self, container: Any, key: Any) -> Any:
-        if isinstance(container, dict) and (found := functions.stored_key(container, key)) is not key:
+        if (
+            self._capturing
+            and isinstance(container, dict)
+            and (found := functions.stored_key(container, key)) is not key
+        ):
             return container[found if found in container else key]
         listed = isinstance(container, _INDEXED) and not isinstance(container, DynamicList)
         if listed and self._converting and isinstance(index := functions.number(key), torch.SymInt):
@@ -230,7 +284,11 @@ class Control:
         return container[key]
 
     def members(self, container: Any) -> Any:
-        return _Members(container) if isinstance(container, dict | set | frozenset) else container
+        return _Members(container) if self._capturing and isinstance(container, dict | set | frozenset) else container
+
+
+def _cell(block: Any, name: str) -> CellType:
+    return block.__closure__[block.__code__.co_freevars.index(name)]
 
 
 class _Members:

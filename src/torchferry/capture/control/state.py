@@ -2,40 +2,41 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
+import linecache
 import operator
+import threading
 import types
-from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from torchferry import torch_private
+from torchferry.capture import sites
 from torchferry.capture.aliasing import Journal, Slot
 from torchferry.capture.control.lists import DynamicList
+from torchferry.capture.control.rewriting import BLOCK
+from torchferry.capture.numbers import SYMBOLIC
 from torchferry.capture.tensor import Traced
 
 if TYPE_CHECKING:
     from torchferry.capture.recorder import Recorder
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda self: "nothing"})()
-_INERT = (
-    torch.Tensor,
-    type,
-    types.ModuleType,
-    types.CodeType,
-    str,
-    bytes,
-    int,
-    float,
-    type(None),
-    torch.SymInt,
-    torch.SymFloat,
-    torch.SymBool,
-)
-_FOREIGN = ("logging", "threading", "torchferry", "_pytest", "typing")
+_INERT = (torch.Tensor, type, types.ModuleType, types.CodeType, str, bytes, int, float, type(None), *SYMBOLIC)
+_FOREIGN = ("logging", "threading", "queue", "torchferry", "_pytest", "typing")
+
+
+class Lasting:
+    """A part of the model that is no nn.Module."""
+
+    __slots__ = ()
+
+
+# A whole model is too much to copy for each block, so these are looked into only as the block touches them.
+LASTING = (torch.nn.Module, Lasting)
 
 
 class Place(NamedTuple):
@@ -52,63 +53,62 @@ Changes = dict[str | Place | Slot, Any]
 class State:
     """The state at the start of a block. `take` returns what has changed since, and undoes it."""
 
-    def __init__(self, recorder: Recorder, block: Callable[..., Any], arguments: tuple[str, ...]) -> None:
+    def __init__(self, recorder: Recorder, block: Callable[..., Any]) -> None:
         self.recorder, self.journal = recorder, Journal()
         self.cells = dict(zip(block.__code__.co_freevars, block.__closure__ or (), strict=True))
         self.start = {name: self.get(name) for name in self.cells}
         self.places: dict[Place, tuple[Any, Any]] = {}
-        self._holders: Counter[int] = Counter()
-        self._survey(block)
-        # A list that only one local variable holds is taken by value, so that its length can become dynamic.
-        self.owned = {
-            name: copy.copy(value)
-            for name, value in self.start.items()
-            if isinstance(value, list) and self._holders[id(value)] == 1 and name not in arguments
-        }
-        for name in self.owned:
-            self.places.pop(Place(id(_contents_holder(self.start[name])), False), None)
-
-    def _survey(self, block: Callable[..., Any]) -> None:
         scope = block.__globals__
-        self.places[Place(id(scope), True)] = (scope, scope.copy())
-        pending = deque((scope[name], True) for name in _names(block.__code__) if name in scope)
-        pending += ((value, True) for value in self.recorder.model.hidden_state())
-        pending += ((value, False) for value in self.start.values())
-        while pending:
-            node, lasting = pending.popleft()
-            if isinstance(node, _INERT) or (
-                type(node).__module__.startswith(_FOREIGN) and not isinstance(node, DynamicList)
-            ):
-                continue
-            self._holders[id(node)] += 1
-            if self._holders[id(node)] > 1:
-                continue
-            if isinstance(node, torch.nn.Module):
-                self.recorder.model.meet(node)
-                lasting = True
-            holder = _contents_holder(node)
-            if isinstance(node, types.FunctionType):
-                children: Any = [
-                    _cell_value(cell)
-                    for cell in node.__closure__ or ()
-                    if not any(cell is c for c in self.cells.values())
-                ]
-            elif isinstance(node, types.MethodType):
-                children = [node.__self__]
-            elif holder is None:
-                children = node if isinstance(node, tuple) else ()
-            else:
-                self.places[Place(id(holder), lasting)] = (holder, _copied(holder))
-                children = holder.values() if isinstance(holder, dict) else holder
-            pending += ((child, lasting) for child in children if not isinstance(child, _INERT))
+        if not _is_changed_elsewhere(block):
+            scope.setdefault("__warningregistry__", {})  # Or else a first warning would count as a change.
+            self.places[Place(id(scope), True)] = (scope, scope.copy())
+        self._globals = [scope[name] for name in _names(block.__code__) if name in scope]
+        self._seen: dict[int, Any] = {}
+        self._held = {id(scope): Place(id(scope), True)}
+        self._touched: dict[int, Any] = {}
+        self._lists: dict[Place, list[Any]] = {}
+        self._survey(self._globals, lasting=True)
+        self._survey(self.start.values(), lasting=False)
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[State]:
-        self.recorder.writes.journals.append(self.journal)
-        try:
-            yield self
-        finally:
-            self.recorder.writes.journals.remove(self.journal)
+    def touch(self, module: Any) -> None:
+        """Call before the block reads or writes any attribute of a module."""
+        if id(module) not in self._touched:
+            self._touched[id(module)] = module
+            if attributes := _contents_holder(module):  # Otherwise the block is just making it.
+                self._survey([attributes], lasting=True)
+
+    def has_touched(self, module: Any) -> bool:
+        return id(module) in self._touched
+
+    def _survey(self, roots: Iterable[Any], *, lasting: bool) -> None:
+        for node in self._references(roots, self._seen, into_modules=False):
+            if isinstance(node, LASTING):
+                if type(node).__getattribute__ not in [kind.__getattribute__ for kind in LASTING]:
+                    self.touch(node)  # Its class would not tell us.
+            elif (holder := _contents_holder(node)) is not None and id(holder) not in self._held:
+                place = self._held[id(holder)] = Place(id(holder), lasting)
+                self.places[place] = (holder, _copied(holder))
+                if isinstance(node, list) and not lasting:
+                    self._lists[place] = node
+
+    def _references(self, roots: Iterable[Any], seen: dict[int, Any], *, into_modules: bool) -> Iterator[Any]:
+        """Each object that could change, once for each reference that leads to it from the roots."""
+        pending = deque(roots)
+        while pending:
+            node = pending.popleft()
+            if _is_inert(node):
+                continue
+            yield node
+            if id(node) in seen or (isinstance(node, LASTING) and not into_modules):
+                continue
+            seen[id(node)] = node
+            if isinstance(node, types.FunctionType):
+                own = self.cells.values()
+                pending += (_cell_value(cell) for cell in node.__closure__ or () if not any(cell is c for c in own))
+            elif isinstance(node, types.MethodType):
+                pending.append(node.__self__)
+            else:
+                pending += node if isinstance(node, tuple) else _items(_contents_holder(node))
 
     def get(self, name: str) -> Any:
         return _cell_value(self.cells[name])
@@ -122,22 +122,31 @@ class State:
         if isinstance(key, Slot):
             held, _, contents = self.journal.before[key]
             return Traced.of(self.recorder, Slot(held, contents))
-        return self.owned.get(key, self.start[key]) if isinstance(key, str) else self.places[key][1]
+        return self.start[key] if isinstance(key, str) else self.places[key][1]
+
+    def watches(self, value: Any) -> bool:
+        return not _is_inert(value) and id(_contents_holder(value)) in self._held
+
+    def as_left_by(self, changes: Changes, value: Any) -> Any:
+        """A copy of a watched container with the contents that a run gave it, which `take` has undone."""
+        if not self.watches(value) or isinstance(value, LASTING):
+            return value
+        if (place := self._held[id(_contents_holder(value))]) in changes:
+            _refill(_contents_holder(value := copy.copy(value)), changes[place])
+        return value
 
     def take(self) -> Changes:
         changes: Changes = {}
         for name, before in self.start.items():
-            now = self.get(name)
-            if name in self.owned and not _same(_contents_holder(before), _contents_holder(self.owned[name])):
-                now = copy.copy(now) if now is before else now
-                _refill(_contents_holder(before), _contents_holder(self.owned[name]))
-            if now is not before:
+            if (now := self.get(name)) is not before:
                 changes[name] = now
                 self._set(name, before)
         for place, (holder, before) in self.places.items():
             if not _same(holder, before):
                 changes[place] = _copied(holder)
                 _refill(holder, before)
+        for place in [key for key in changes if key in self._lists]:
+            self._take_by_value(place, changes)  # type: ignore[arg-type]
         with torch_private.without_modes():
             for root, (held, real, contents) in self.journal.before.items():
                 if root.held is not held:
@@ -146,14 +155,71 @@ class State:
                     real.copy_(contents)
         return changes
 
+    def _take_by_value(self, place: Place, changes: Changes) -> None:
+        """If all that hold a list are watched, say that they hold a new one. Then its length can become dynamic."""
+        old = self._lists[place]
+        holders: list[str | Place] = [name for name, value in self.start.items() if value is old]
+        holders += [
+            key for key, (_, before) in self.places.items() if not key.lasting for x in _items(before) if x is old
+        ]
+        if len(holders) != self._count_references(old):
+            return
+        new = copy.copy(old)
+        _refill(_contents_holder(new), changes.pop(place))
+        for key in holders:
+            changes.setdefault(key, _copied(self.at_start(key)) if isinstance(key, Place) else old)
+        for key, value in changes.items():
+            changes[key] = _swapped(value, old, new, set(self._held))
+
+    def _count_references(self, target: list[Any]) -> int:
+        roots = [*self.start.values(), *self._globals, *self.recorder.model.paths]
+        frames = (frame for frame in sites.frames(self.recorder.g.top) if frame.f_code.co_name != BLOCK)
+        for depth, frame in enumerate(frames):
+            code, variables = frame.f_code, frame.f_locals
+            roots += [value for name, value in variables.items() if depth or name not in self.start]
+            # The caller may hold an argument in a way that cannot be seen.
+            arguments = () if depth else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+            roots += map(self.start.get, arguments)
+        return sum(node is target for node in self._references(roots, {}, into_modules=True))
+
     def apply(self, changes: Changes) -> None:
         for key, value in changes.items():
             if isinstance(key, str):
-                self._set(key, copy.copy(value) if key in self.owned and isinstance(value, list) else value)
+                self._set(key, value)
             elif isinstance(key, Place):
                 _refill(self.places[key][0], value)
             else:
                 self.recorder.writes.overwrite(key, value.slot)
+
+
+def _is_inert(node: Any) -> bool:
+    kind = type(node)
+    return issubclass(kind, _INERT) or (
+        str(kind.__module__).partition(".")[0] in _FOREIGN and not issubclass(kind, DynamicList)
+    )
+
+
+def _swapped(value: Any, old: Any, new: Any, passed: set[int]) -> Any:
+    """`value`, with `new` wherever it holds `old`. Containers are changed in place, except those `passed`."""
+    if value is old or _is_inert(value) or isinstance(value, LASTING):
+        return new if value is old else value
+    if isinstance(value, tuple):
+        items = [_swapped(item, old, new, passed) for item in value]
+        return value if _same(value, items) else getattr(value, "_make", type(value))(items)
+    if (holder := _contents_holder(value)) is not None and id(holder) not in passed:
+        passed.add(id(holder))
+        items = [_swapped(item, old, new, passed) for item in _items(holder)]
+        if not _same(_items(holder), items):
+            _refill(holder, dict(zip(holder, items, strict=True)) if isinstance(holder, dict) else items)
+    return value
+
+
+def _is_changed_elsewhere(block: Callable[..., Any]) -> bool:
+    """Whether a script's top level runs beside the export, and nothing else can assign to its globals."""
+    beside = block.__globals__.get("__name__") == "__main__" and threading.current_thread() != threading.main_thread()
+    return beside and not any(
+        line.lstrip().startswith("global ") for line in linecache.getlines(block.__code__.co_filename)
+    )
 
 
 def _cell_value(cell: types.CellType) -> Any:
@@ -171,9 +237,15 @@ def _names(code: types.CodeType) -> Iterator[str]:
 
 
 def _contents_holder(node: Any) -> Any:
+    if isinstance(node, LASTING):
+        return object.__getattribute__(node, "__dict__")  # Our own look is no touch.
     plain = isinstance(node, dict | list | set | deque) and not isinstance(node, DynamicList)
     found = node if plain else getattr(node, "__dict__", None)
     return found if plain or isinstance(found, dict) else None
+
+
+def _items(holder: Any) -> Any:
+    return holder.values() if isinstance(holder, dict) else holder or ()
 
 
 def _copied(holder: Any) -> Any:

@@ -17,6 +17,7 @@ from torchferry.capture.aliasing import Slot
 from torchferry.capture.custom.building import CustomBuilder, Untyped
 from torchferry.capture.custom.tracing import traced_shapes
 from torchferry.capture.deferred import settle_deferred
+from torchferry.capture.patching import assigned
 from torchferry.capture.tensor import Traced
 from torchferry.errors import Unsupported
 from torchferry.graph import Value, dims
@@ -93,9 +94,7 @@ def symbolic_functions(recorder: Recorder) -> Iterator[None]:
             replacements[cls] = _forward(recorder, cls, owner, translation)
     with contextlib.ExitStack() as restore:
         for cls, forward in replacements.items():
-            own = vars(cls).get("forward")
-            restore.callback(*((setattr, cls, "forward", own) if own else (delattr, cls, "forward")))
-            cls.forward = staticmethod(forward)  # type: ignore[attr-defined]
+            restore.enter_context(assigned(cls, "forward", staticmethod(forward)))
         yield
 
 

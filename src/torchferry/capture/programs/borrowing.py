@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from torchferry.capture.patching import orderly_interrupts, redirected, replaced
 from torchferry.capture.programs import higher_order, torch_private
 from torchferry.capture.programs.exported import Exported
-from torchferry.capture.programs.replacing import replaced
 from torchferry.capture.programs.script_calls import Scripts
 from torchferry.capture.programs.script_objects import signature_of
 from torchferry.errors import ExportError
@@ -56,9 +56,6 @@ class _Mixed(Model):
         super().__init__(function)
         self._scripts = Scripts(self)
 
-    def hidden_state(self) -> Sequence[object]:
-        return self._scripts.mirrors()
-
     @contextlib.contextmanager
     def run(
         self,
@@ -66,7 +63,10 @@ class _Mixed(Model):
         leaving: Callable[[str, Any], None] = lambda path, output: None,
     ) -> Iterator[None]:
         with (
+            orderly_interrupts(),
             super().run(entering, leaving),
+            # The fused path of nn.MultiheadAttention is one opaque operator.
+            redirected(torch.backends.mha.get_fastpath_enabled, lambda: False),
             self._scripts.intercepted(entering, leaving),
             replaced(torch_private.HigherOrderOperator, "__call__", higher_order.call),
             torch_private.uncompiled(),

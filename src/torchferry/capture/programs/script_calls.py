@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from torchferry.capture.patching import replaced
 from torchferry.capture.programs import torch_private
-from torchferry.capture.programs.replacing import replaced
 from torchferry.capture.programs.scalars import refuse
 from torchferry.capture.programs.script_objects import Mirror, attributes, converted, differs, signature_of
 from torchferry.capture.programs.script_source import python_function
@@ -22,13 +22,7 @@ class Scripts:
         self._functions: dict[Any, Callable[..., Any]] = {}
         self._before: dict[Any, dict[str, Any]] = {}  # Each C++ module's attributes as the run found them.
         self._mirrors: dict[Any, Mirror] = {}
-        self._called: dict[Any, None] = {}  # The modules that any run has called from Python.
         self._has_nested_path = False
-
-    def mirrors(self) -> list[Mirror]:
-        for module in self._called:
-            self._keep(module)
-        return list(map(self._mirrored, self._called))
 
     @contextlib.contextmanager
     def intercepted(self, entering: Callable[[str], None], leaving: Callable[[str, Any], None]) -> Iterator[None]:
@@ -111,7 +105,6 @@ class Scripts:
         arguments = [converted(self._mirrored(value), a.type, a.N) for value, a in pairs]
         if module is None:
             return self._function(function, function.qualified_name)(*arguments)
-        self._called[module] = None
         return self._call_method(function.name, self._mirrored(module), *arguments)
 
     def _call_method(self, name: str, mirror: Any, *args: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from torchferry.capture.control.functions import symbolic_form
+from torchferry.capture.control.state import Lasting
 from torchferry.capture.programs import scalars, torch_private
 
 _CLASSES: dict[str, Any] = {
@@ -40,10 +41,10 @@ class Record:
 
     def __init__(self, kind: str, attributes: Any = ()) -> None:
         self.kind = kind
-        vars(self).update(attributes)
+        self.__dict__ = dict(attributes)
 
 
-class Mirror(Record):
+class Mirror(Record, Lasting):
     """A module's attributes. Unlike the module, it can hold symbolic numbers, and lists that change in place."""
 
     __slots__ = ("module", "path")

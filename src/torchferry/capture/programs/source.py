@@ -15,10 +15,11 @@ from typing import Any
 
 import torch
 
-from torchferry.errors import Origin
+from torchferry.errors import Origin, Unsupported
 
 Place = Callable[[], Origin]  # Asked only for lines that run, since most of a scripted library does not.
 
+_DEEPEST = 90  # Python reads 100 levels of indentation.
 _PLACES: dict[str, list[Place]] = {}
 _serials = itertools.count(1)
 # A frame as Python's tracebacks and TorchScript's compiler print it, or as its tracer does.
@@ -75,6 +76,10 @@ class Source:
 
     @contextlib.contextmanager
     def block(self, head: str) -> Iterator[None]:
+        if self._depth == _DEEPEST:
+            raise Unsupported(
+                f"This graph's branches and loops nest more than {_DEEPEST} deep.", "Export the Python model."
+            )
         place = self.place
         self.write(f"{head}:")
         self._depth += 1
