@@ -1,12 +1,14 @@
 """Export time, extra memory, node count and latency, beside both torch.onnx exporters.
 
-    python benchmarks/export_speed.py [MODEL ...]
+    python benchmarks/export_speed.py [CASE ...] [--plot docs/speed.png]
 
 Every export runs on one thread in a process of its own, and its time includes importing the exporter.
 """
 
 import argparse
 import concurrent.futures
+import itertools
+import math
 import multiprocessing
 import os
 import statistics
@@ -16,61 +18,20 @@ import warnings
 
 import psutil
 import torch
-import torchvision
-import transformers
+from cases import FEATURES, MODELS, built
 
 EXPORTERS = ("torchferry", "verified", "dynamo=False", "dynamo=True")
 PEERS = EXPORTERS[2:]
 
 
-class FirstOutput(torch.nn.Module):
-    def __init__(self, model):
-        super().__init__()
-        self.model = model
-
-    def forward(self, input_ids, attention_mask):
-        return self.model(input_ids=input_ids, attention_mask=attention_mask)[0]
-
-
-def images(name):
-    return torchvision.models.get_model(name), {"image": torch.randn(2, 3, 224, 224)}, {0: "batch"}
-
-
-def tokens(head, kind, **sizes):
-    config = transformers.AutoConfig.for_model(kind, use_cache=False, **sizes)
-    ids = torch.randint(5, 1000, (2, 48))
-    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-    return FirstOutput(head.from_config(config, dtype=torch.float32)), inputs, {0: "batch", 1: "sequence"}
-
-
-QWEN = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 24, "vocab_size": 32000}
-MODELS = {
-    "resnet34": lambda: images("resnet34"),
-    "efficientnet_b0": lambda: images("efficientnet_b0"),
-    "vit_b_32": lambda: images("vit_b_32"),
-    "distilbert": lambda: tokens(transformers.AutoModel, "distilbert"),
-    "roberta": lambda: tokens(transformers.AutoModel, "roberta"),
-    "qwen2": lambda: tokens(
-        transformers.AutoModelForCausalLM, "qwen2", num_attention_heads=8, num_key_value_heads=2, **QWEN
-    ),
-}
-
-
-def built(name):
-    torch.manual_seed(0)
-    torch.set_num_threads(1)
-    model, inputs, axes = MODELS[name]()
-    return model.eval(), inputs, axes
-
-
 def export(name, exporter, path, started):
     warnings.simplefilter("ignore")
-    model, inputs, axes = built(name)
-    args, options = tuple(inputs.values()), {"input_names": list(inputs), "opset_version": 20}
+    model, inputs, axes, opset, _ = built(name)
+    args, options = tuple(inputs.values()), {"input_names": list(inputs), "opset_version": opset}
     if exporter == "dynamo=False":
-        options["dynamic_axes"] = dict.fromkeys(inputs, axes)
-    else:
-        options["dynamic_shapes"] = [axes] * len(args)
+        options["dynamic_axes"] = dict(zip(inputs, axes, strict=True))
+    elif isinstance(model, torch.nn.Module):
+        options["dynamic_shapes"] = axes
     started.put((os.getpid(), anonymous_memory(psutil.Process())))
     start = time.perf_counter()
     if exporter in PEERS:
@@ -95,6 +56,8 @@ def measured_export(name, exporter, path):
         peak, child = before, psutil.Process(pid)
         while concurrent.futures.wait([job], timeout=0.01).not_done:
             peak = max(peak, anonymous_memory(child))
+        if exporter in PEERS and job.exception():
+            return {}
         return {"seconds": job.result(), "extra MB": (peak - before) / 2**20}
 
 
@@ -105,41 +68,74 @@ def measured_graphs(name, paths):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     sessions = {exporter: onnxruntime.InferenceSession(path, options) for exporter, path in paths.items()}
-    feeds = {key: tensor.numpy() for key, tensor in built(name)[1].items()}
+    case = built(name)
+    feeds = {key: tensor.numpy() for key, tensor in (case.timed or case.inputs).items()}
 
     def milliseconds(session):
         start = time.perf_counter()
         session.run(None, feeds)
         return 1000 * (time.perf_counter() - start)
 
-    rounds = [list(map(milliseconds, sessions.values())) for _ in range(11)]
+    rounds = [list(map(milliseconds, sessions.values())) for _ in range(21)]
     for (exporter, path), times in zip(paths.items(), zip(*rounds, strict=True), strict=True):
-        nodes = onnx.load(path, load_external_data=False).graph.node
-        yield exporter, {"nodes": sum(node.op_type != "Constant" for node in nodes), "run ms": statistics.median(times)}
+        model = onnx.load(path, load_external_data=False)
+        nodes = sum(node.op_type != "Constant" for node in model.graph.node)
+        opset = next(entry.version for entry in model.opset_import if not entry.domain)
+        yield exporter, {"nodes": nodes, "run ms": statistics.median(times), "opset": opset}
+
+
+def measured(name):
+    with tempfile.TemporaryDirectory() as folder:
+        paths = {exporter: f"{folder}/{n}.onnx" for n, exporter in enumerate(EXPORTERS)}
+        rows = {exporter: measured_export(name, exporter, path) for exporter, path in paths.items()}
+        written = {exporter: path for exporter, path in paths.items() if rows[exporter] and exporter != "verified"}
+        for exporter, figures in measured_graphs(name, written):
+            rows[exporter] |= figures
+    for exporter, row in rows.items():
+        figures = [f"{value:8.4g} {key}" for key, value in row.items()]
+        print(f"{name:18}{exporter:14}", *figures or ["failed"], flush=True)
+    return rows
+
+
+def plot(results, path):
+    from matplotlib import pyplot
+
+    panels = {"seconds": "Export time, s", "extra MB": "Extra memory, MB", "nodes": "Nodes"}
+    labels = ("torchferry", "torchferry, verifying", *(f"torch.onnx, {peer}" for peer in PEERS))
+    colours = ("#0b5cad", "#86b6e6", "#d9822b", "#7a7a7a")
+    figure, charts = pyplot.subplots(1, 3, figsize=(11, 1 + 0.7 * len(results)), sharey=True, layout="constrained")
+    for chart, (key, title) in zip(charts, panels.items(), strict=True):
+        for place, exporter in enumerate(EXPORTERS):
+            values = [rows[exporter].get(key, math.nan) for rows in results.values()]
+            heights = [row + 0.21 * (place - 1.5) for row in range(len(values))]
+            bars = chart.barh(heights, values, 0.2, color=colours[place], label=labels[place])
+            chart.bar_label(bars, fmt="%.2f" if key == "seconds" else "%.0f", fontsize=7, padding=2)
+        chart.set_title(title)
+        chart.margins(x=0.12)
+        chart.spines[["top", "right"]].set_visible(False)
+    charts[0].set_yticks(range(len(results)), list(results))
+    charts[0].invert_yaxis()
+    figure.legend(*charts[0].get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path, dpi=100)
 
 
 def main():
+    cases = [*MODELS, *FEATURES]
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*", metavar="MODEL", default=list(MODELS), help=", ".join(MODELS))
-    results = []
-    for name in parser.parse_args().models:
-        with tempfile.TemporaryDirectory() as folder:
-            paths = {exporter: f"{folder}/{n}.onnx" for n, exporter in enumerate(EXPORTERS)}
-            rows = {exporter: measured_export(name, exporter, path) for exporter, path in paths.items()}
-            del paths["verified"]
-            for exporter, figures in measured_graphs(name, paths):
-                rows[exporter] |= figures
-        for exporter, row in rows.items():
-            print(f"{name:16}{exporter:14}", *(f"{value:8.4g} {key}" for key, value in row.items()), flush=True)
-        results.append(rows)
-    print("Geometric means of the peer's figure over ours:")
-    for ours in EXPORTERS[:2]:
-        for peer in PEERS:
-            means = {
-                key: statistics.geometric_mean(r[peer][key] / max(r[ours][key], 1e-3) for r in results)
-                for key in results[0][ours]
-            }
-            print(f"{ours:16}{peer:14}", *(f"{value:7.2f}x {key}" for key, value in means.items()))
+    parser.add_argument("cases", nargs="*", metavar="CASE", default=cases, help=", ".join(cases))
+    parser.add_argument("--plot", metavar="FILE", help="draw the plain models' figures; needs matplotlib")
+    options = parser.parse_args()
+    results = {name: measured(name) for name in options.cases}
+    plain = {name: rows for name, rows in results.items() if name in MODELS}
+    if not plain:
+        return
+    print("Geometric means over the plain models, of the peer's figure over ours:")
+    for ours, peer in itertools.product(EXPORTERS[:2], PEERS):
+        keys = ("seconds", "extra MB", *("nodes", "run ms") * (ours != "verified"))
+        ratios = {key: [rows[peer][key] / max(rows[ours][key], 1e-3) for rows in plain.values()] for key in keys}
+        print(f"{ours:18}{peer:14}", *(f"{statistics.geometric_mean(x):7.2f}x {key}" for key, x in ratios.items()))
+    if options.plot:
+        plot(plain, options.plot)
 
 
 if __name__ == "__main__":

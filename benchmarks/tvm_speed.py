@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime
 import torch
 import tvm
-from export_speed import MODELS
+from cases import MODELS
 
 import torchferry
 
@@ -63,8 +63,8 @@ def latencies(runners):
 @torch.no_grad()
 def measure(name, cores, front_end):
     torch.manual_seed(0)
-    model, inputs, axes = MODELS[name]()
-    model, args, dynamic_shapes = model.eval(), tuple(inputs.values()), (axes,) * len(inputs)
+    model, inputs, dynamic_shapes, *_ = MODELS[name]()
+    args = tuple(inputs.values())
     want = model(*args).numpy()
 
     def agrees(got):
