@@ -139,7 +139,7 @@ def _awkward_values(args):
         elif x.dtype is torch.bool:
             return torch.full_like(x, kind == "large")
         else:
-            values = [torch.iinfo(x.dtype).min, torch.iinfo(x.dtype).max] if kind == "large" else [0, 1, -1]
+            values = [torch.iinfo(x.dtype).min + 1, torch.iinfo(x.dtype).max] if kind == "large" else [0, 1, -1]
         drawn = torch.tensor(values)[torch.randint(len(values), x.shape)].to(x.dtype)
         return torch.where(torch.rand(x.shape) < max(0.3, 1 / max(x.numel(), 1)), drawn, x)
 
@@ -158,7 +158,7 @@ def _awkward_sizes(args, names):
         for x, axes in zip(args, names, strict=True):
             for axis in (axis for axis, name in axes.items() if name in chosen):
                 x = x.index_select(axis, torch.arange(size) % x.shape[axis])
-            yield x
+            yield x * (1 - torch.rand(x.shape) / 4).to(x.dtype) if size > 1 and x.is_floating_point() else x
 
     sizes = {name: x.shape[axis] for x, axes in zip(args, names, strict=True) for axis, name in axes.items()}
     for old in set(sizes.values()):

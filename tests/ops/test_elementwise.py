@@ -160,6 +160,21 @@ def test_numbers_are_not_rounded_to_16_bits(dtype):
     check(lambda x: x / x.shape[0], torch.full([3], 6e4).to(dtype), torch.full([70000], 6e4).to(dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_limits_that_16_bits_cannot_hold(dtype):
+    def model(x):
+        return (
+            F.threshold(x, 0.3, 2),
+            F.softplus(x, 1, 0.3),
+            F.hardshrink(x, 0.3),
+            x > 0.3,
+            x[:4].histc(4, -1, 0.3),
+            x**0.5,
+        )
+
+    check(model, torch.tensor([0.3, -0.3, 0.1, 1, -math.inf]).to(dtype))
+
+
 def test_float64_constants_survive_the_runtimes_optimiser():
     near = 1 + 1e-9
 

@@ -55,7 +55,9 @@ def test_margin_losses(opset):
         lambda x, labels, weight, **how: F.multi_margin_loss(x, labels[:, 0].abs(), 2, 0.7, weight, **how),
         lambda x, labels, _, **how: F.multilabel_margin_loss(x, labels, **how),
     )
-    check(model, sample(4, 5), sample(9, 3), sample(1, 2), opset=opset)
+    spoilt = sample(5, 4)
+    spoilt[0].fill_diagonal_(torch.nan)
+    check(model, sample(4, 5), sample(9, 3), sample(1, 2), spoilt, opset=opset)
 
 
 @at_opsets

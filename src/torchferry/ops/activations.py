@@ -6,7 +6,7 @@ import math
 from typing import Any
 
 from torchferry.graph import Builder, Value
-from torchferry.graph.elementary import epsilon
+from torchferry.graph.elementary import epsilon, wide
 from torchferry.ops.elementwise import scaled
 from torchferry.ops.registry import Axis, Promoted, translates
 
@@ -67,8 +67,9 @@ def celu(g: Builder, x: Value, alpha: float) -> Value:
 def softplus(g: Builder, x: Value, beta: float, threshold: float) -> Value:
     steep = scaled(x, beta)
     smooth = g.Softplus(steep) if beta == 1 else g.Softplus(steep) / beta
-    # Past a high threshold, the two sides differ by less than a rounding.
-    return smooth if threshold > -math.log(epsilon(x.dtype)) else g.Where(steep > threshold, x, smooth)
+    if threshold > -math.log(epsilon(x.dtype)):  # Then the two sides differ by less than a rounding.
+        return smooth
+    return g.Where(scaled(wide(x), beta) > threshold, x, smooth)
 
 
 @translates("log_sigmoid")
@@ -77,8 +78,9 @@ def log_sigmoid(g: Builder, x: Value) -> Value:
 
 
 @translates("threshold")
-def threshold(g: Builder, x: Value, limit: Promoted, fill: Promoted) -> Value:
-    return g.Where(x <= limit, fill, x)
+def threshold(g: Builder, x: Value, limit: Any, fill: Promoted) -> Value:
+    """Unlike a comparison, this does not round the limit to 16 bits."""
+    return g.Where(wide(x) <= g.tensor(limit, x.dtype.wide), fill, x)
 
 
 @translates("softshrink")

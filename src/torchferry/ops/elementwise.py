@@ -211,7 +211,8 @@ def pow_(g: Builder, a: Promoted, b: Promoted) -> Value:
     if not a.dtype.is_float:
         dtype = DType.int32 if a.dtype is DType.bool else a.dtype
         return _integer_power(a.to(dtype), b.to(dtype))
-    if not b.rank and b.scalar in (0.5, -0.5):  # As in PyTorch: unlike Pow, these are NaN at minus infinity.
+    # Unlike Pow, a root is NaN at minus infinity. PyTorch takes one in every dtype but float16.
+    if not b.rank and b.scalar in (0.5, -0.5) and a.dtype is not DType.float16:
         return g.Sqrt(a) if b.scalar > 0 else rsqrt(g, a)
     return g.Pow(a, b)
 

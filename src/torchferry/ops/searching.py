@@ -137,8 +137,7 @@ def _outer_edges(x: Value, limits: Sequence[float] | None, margin: float) -> Val
 
 @translates("histc")
 def histc(g: Builder, x: Value, bins: int, low: float, high: float) -> Value:
-    x = wide(merged(x))
-    first, last = _outer_edges(x, None if low == high else (low, high), 1)
+    x, first, last = map(wide, (merged(x), *_outer_edges(x, None if low == high else (low, high), 1)))
     inside = (x >= first) & (x <= last)
     place = g.Where(inside, (x - first) * bins / (last - first), 0).to(DType.int64)
     return _tally(g.Min(place, bins - 1), inside.to(DType.int64), bins)
