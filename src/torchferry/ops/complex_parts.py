@@ -124,7 +124,7 @@ _MERGED: dict[str, tuple[Any, ...]] = {
     "ne": (2, (_REAL, _IMAG), operator.or_),
     "var": (1, (_REAL, _IMAG), operator.add),
     "std": (1, (_REAL, _IMAG), lambda a, b: magnitude(Complex(a, b))),
-    "any all nonzero count_nonzero logical_not linalg_vector_norm": (1, _MAGNITUDE, lambda x: x),
+    "any all nonzero logical_not linalg_vector_norm": (1, _MAGNITUDE, lambda x: x),
     "logical_and logical_or logical_xor": (2, _MAGNITUDE, lambda x: x),
     "ones ones_like new_ones eye": (1, (_REAL,), lambda x: Complex.of(x.g, x, x.dtype)),
     "rand rand_like": (1, (_REAL, _REAL), Complex),

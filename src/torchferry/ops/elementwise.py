@@ -32,10 +32,6 @@ def _times_log(x: Value, y: Value, log: Value) -> Value:
     return x.g.Where(x.g.Equal(x, 0) & ~x.g.IsNaN(y), 0, x * log)
 
 
-def xlogy(x: Value, y: Value) -> Value:
-    return _times_log(x, y, x.g.Log(y))
-
-
 def _logaddexp2(a: Value, b: Value) -> Value:
     top = a.g.Max(a, b)
     a, b = (a.g.Where(a.g.Equal(x, top), 0, x - top) * math.log(2) for x in (a, b))
@@ -59,10 +55,10 @@ _FORMULAS: dict[str, Callable[..., Value]] = {
     "logaddexp2": _logaddexp2,
     "rad2deg": lambda x: x * (180 / math.pi),
     "sinc": lambda x: x.g.Where(x.g.Equal(x, 0), 1, x.g.Sin(x * math.pi) / (x * math.pi)),
-    "special_entr": lambda x: x.g.Where(x < 0, -math.inf, -xlogy(x, x)),
+    "special_entr": lambda x: x.g.Where(x < 0, -math.inf, -_times_log(x, x, x.g.Log(x))),
     "special_spherical_bessel_j0": lambda x: cases((x.g.Equal(x, 0), 1), (x.g.IsInf(x), 0), otherwise=x.g.Sin(x) / x),
     "special_xlog1py": lambda x, y: _times_log(x, y, elementary.log1p(y)),
-    "xlogy": xlogy,
+    "xlogy": lambda x, y: _times_log(x, y, x.g.Log(y)),
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from torchferry.graph import Builder, Dim, DType, Value, dims
 from torchferry.graph.elementary import epsilon, wide
 from torchferry.graph.scans import Values
-from torchferry.ops.reductions import axes_except, count_of, moments, reduce, vector_norm
+from torchferry.ops.reductions import axes_except, count_of, moments, reduce
 from torchferry.ops.registry import Axes, Fixed, translates
 
 
@@ -133,11 +133,3 @@ def rms_norm(g: Builder, x: Value, shape: Sequence[Dim], weight: Value | None, e
     eps = epsilon(x.dtype.wide) if eps is None else eps
     x = x.to(DType.float64) if weight and weight.dtype is DType.float64 else _common(x, weight)
     return g.RMSNormalization(x, _or_full(weight, 1, x, shape), axis=x.rank - len(shape), epsilon=eps)
-
-
-@translates("_weight_norm", "_weight_norm_interface")
-def weight_norm(g: Builder, v: Value, gain: Value, axis: int, *, op: str) -> Value | Values:
-    """An axis of -1 means one norm for the whole tensor."""
-    norm = vector_norm(g, wide(v), 2, None if axis == -1 else axes_except(v, axis % v.rank), keepdim=True)
-    weight = wide(v) * (gain.to(norm.dtype) / norm)
-    return weight if op == "_weight_norm" else (weight, norm.reshape(*gain.shape))

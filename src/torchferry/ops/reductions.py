@@ -50,11 +50,6 @@ def any_or_all(g: Builder, x: Value, axes: Any = None, keepdim: bool = False, *,
     return reduce("ReduceMax" if op == "any" else "ReduceMin", x.to(DType.bool), axes, keepdim)
 
 
-@translates("count_nonzero")
-def count_nonzero(g: Builder, x: Value, axes: Axes) -> Value:
-    return count_true(x.to(DType.bool), axes)
-
-
 def _magnitude(x: Value, axes: Axes | None, keepdim: bool) -> Value:
     """A bound on the elements that is NaN just when one of them is, which ReduceMax and ReduceMin may pass over.
 

@@ -13,7 +13,6 @@ from torchferry.ops.elementwise import scaled
 from torchferry.ops.registry import Promoted, translates
 
 Like: TypeAlias = Value | Sequence[Dim]  # A shape, or a tensor of that shape.
-_SELU_FLOOR = -1.7580993408473766
 
 
 def _template(g: Builder, like: Like, dtype: DType) -> Value:
@@ -115,11 +114,6 @@ def by_quantile(g: Builder, x: Value, first: float, second: float | None = None,
     return _QUANTILES[op](_uniform(g, x, x.dtype if x.dtype.is_float else DType.float64), first, second)
 
 
-@translates("log_normal")
-def log_normal(g: Builder, x: Value, mean: Any, deviation: Any) -> Value:
-    return g.Exp(randn(g, x, mean, deviation, result=x.dtype))
-
-
 @translates("multinomial")
 def multinomial(g: Builder, weights: Value, count: Dim, replacement: bool) -> Value:
     if replacement or count == 1:
@@ -185,17 +179,9 @@ def native_dropout(g: Builder, x: Value, p: float, train: bool | None) -> tuple[
     return x * scaled(kept.to(x.dtype), 1 / (1 - p) if p < 1 else 0), kept
 
 
-@translates("dropout", "feature_dropout", "alpha_dropout", "feature_alpha_dropout")
-def dropout(g: Builder, x: Value, p: float, train: bool, *, op: str) -> Value:
-    if not (train and p):
-        return x
-    if p == 1:
-        return x * 0
-    kept = _uniform(g, [*x.shape[:2], *[1] * (x.rank - 2)] if "feature" in op else x) >= p
-    if "alpha" not in op:
-        return x * (kept.to(x.dtype) / (1 - p))
-    scale = ((_SELU_FLOOR**2 * p + 1) * (1 - p)) ** -0.5
-    return (g.Where(kept, x, _SELU_FLOOR) - _SELU_FLOOR * p) * scale
+@translates("dropout")
+def dropout(g: Builder, x: Value, p: float, train: bool) -> Value:
+    return native_dropout(g, x, p, train)[0] if p else x
 
 
 @translates("rrelu")

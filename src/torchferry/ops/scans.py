@@ -17,7 +17,7 @@ def accumulate(g: Builder, x: Promoted, axis: Axis, *_: Any, op: str) -> Value:
 
 
 @translates("cummax", "cummin")
-def running_extreme(g: Builder, x: Value, axis: Axis, *, op: str = "cummax") -> Values:
+def running_extreme(g: Builder, x: Value, axis: Axis, *, op: str) -> Values:
     def combine(a: Value, i: Value, b: Value, j: Value) -> Values:
         later = b >= a if op == "cummax" else b <= a
         later = later | g.IsNaN(b) if x.dtype.is_float else later

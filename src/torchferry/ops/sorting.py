@@ -34,13 +34,10 @@ def _read(ordered: Values, place: Value, axis: int, keepdim: bool) -> Values:
     return found if keepdim else [x.squeeze(axis) for x in found]
 
 
-def _select(ordered: Values, place: Dim, axis: int, keepdim: bool) -> Values:
-    return [x.select(axis, place).unsqueeze(*[axis] * keepdim) if x.rank else x for x in ordered]
-
-
 @translates("kthvalue")
 def kthvalue(g: Builder, x: Value, k: Dim, axis: Axis, keepdim: bool) -> Values:
-    return _select(topk(g, x, k, axis, largest=False), k - 1, axis, keepdim)
+    least = topk(g, x, k, axis, largest=False)
+    return [y.select(axis, k - 1).unsqueeze(*[axis] * keepdim) for y in least] if x.rank else least
 
 
 @translates("median.dim", "nanmedian.dim")

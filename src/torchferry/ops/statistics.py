@@ -63,27 +63,20 @@ def cosine_similarity(g: Builder, a: Promoted, b: Promoted, axis: int, eps: floa
     return reduce("ReduceSum", unit(a) * unit(b), axes)
 
 
-def _covariance(x: Value, correction: Dim, counts: Value | None = None, weights: Value | None = None) -> Value:
-    g, x = x.g, wide(x).unsqueeze(*range(2 - x.rank))
-    counts, weights = (w and w.to(x.dtype) for w in (counts, weights))
+@translates("cov")
+def cov(
+    g: Builder, x: Promoted, *, correction: Dim = 1, fweights: Value | None = None, aweights: Value | None = None
+) -> Value:
+    x = wide(x).unsqueeze(*range(2 - x.rank))
+    counts, weights = (w and w.to(x.dtype) for w in (fweights, aweights))
     both = counts * weights if counts and weights else counts or weights
     total = reduce("ReduceSum", both, None) if both else g.tensor(x.shape[1], x.dtype)
     centred = x - (reduce("ReduceSum", x * both, (1,), True) / total if both else mean(g, x, (1,), True))
     lost = g.tensor(correction, x.dtype)
     if both and weights and correction != 0:
         lost = lost * reduce("ReduceSum", both * weights, None) / total
-    return centred @ (centred * both if both else centred).swap() / g.Max(total - lost, 0)
-
-
-def _scalar_if_single(x: Value) -> Value:
-    return x.reshape() if x.g.decide(dims.eq(x.shape[0], 1)) else x
-
-
-@translates("cov")
-def cov(
-    g: Builder, x: Promoted, *, correction: Dim = 1, fweights: Value | None = None, aweights: Value | None = None
-) -> Value:
-    return _scalar_if_single(_covariance(x, correction, fweights, aweights))
+    matrix = centred @ (centred * both if both else centred).swap() / g.Max(total - lost, 0)
+    return matrix.reshape() if g.decide(dims.eq(x.shape[0], 1)) else matrix
 
 
 def _steps(x: Value, axis: int, count: Dim | None = None) -> Value:
@@ -106,20 +99,6 @@ def diff(
 def _may_wrap(*operands: Any) -> bool:
     """PyTorch adds short integers before it turns them into floats, and only its own steps wrap as it does."""
     return any(isinstance(x, Value) and x.dtype.is_integer and x.dtype is not DType.int64 for x in operands)
-
-
-@translates("trapezoid", "trapz", "cumulative_trapezoid")
-def trapezoid(
-    g: Builder, y: Value, x: Value | None = None, *, dx: Any = 1, dim: int = -1, op: str, result: DType
-) -> Value:
-    if _may_wrap(y, x):
-        return NotImplemented
-    y, axis = y.to(result), dim % y.rank
-    if x:
-        x = x.to(result).unsqueeze(*(range(1, y.rank - axis) if x.rank == 1 else ()))
-        dx = _steps(x.unsqueeze(*range(y.rank - x.rank)), axis)
-    areas = g.Add(*neighbours(y, axis)) * dx
-    return (g.CumSum(areas, axis=axis) if "cumulative" in op else reduce("ReduceSum", areas, (axis,))) / 2
 
 
 def _slope(y: Value, axis: int, spacing: Any, edge_order: int) -> Value:
