@@ -50,13 +50,13 @@ def members(path: Path) -> list[zipfile.ZipInfo]:
     with regular_file(path).open("rb") as file:
         if file.read(2) != b"PK":
             return []
-    try:
-        with zipfile.ZipFile(path) as archive:
-            found = archive.infolist()
-    except (zipfile.BadZipFile, NotImplementedError, ValueError, OSError):
-        raise ExportError(f"{str(path)!r} is cut short or damaged.") from None
-    if sum(member.file_size for member in found) > path.stat().st_size + _MOST_INFLATION:
-        raise ExportError(f"{str(path)!r} would grow by over 2 GB when it is unpacked. Save it without compression.")
+    with failing_as(f"{str(path)!r} is cut short or damaged"), zipfile.ZipFile(path) as archive:
+        found = archive.infolist()
+        if sum(member.file_size for member in found) > path.stat().st_size + _MOST_INFLATION:
+            raise ExportError(f"{str(path)!r} would grow by over 2 GB when it is unpacked. Save it uncompressed.")
+        for member in found:
+            if member.CRC and member.filename.endswith((".pkl", ".py", ".json")):
+                archive.read(member)  # This compares the checksum, which PyTorch does not.
     return found
 
 
@@ -68,16 +68,19 @@ def program_kind(archive: list[zipfile.ZipInfo]) -> str | None:
 
 
 def unpickled(source: Path | IO[bytes], label: str, mmap: bool = False) -> Any:
-    with failing_as(f"Cannot read {label}"):
+    damaged = f"{label} is neither safetensors nor a file from torch.save, or it is damaged"
+    with failing_as(damaged):
         try:
             return torch.load(source, map_location="cpu", weights_only=True, mmap=mmap)
-        except (pickle.UnpicklingError, EOFError, LookupError) as error:
+        except (pickle.UnpicklingError, RuntimeError) as error:
             if named := re.search(r"GLOBAL (\S+)", str(error)):
                 raise ExportError(
                     f"{label} holds a pickled {named[1]}, and loading that could run code. "
                     "Save only tensors, as with torch.save(model.state_dict(), path) or safetensors."
                 ) from None
-            raise ExportError(f"{label} is neither safetensors nor a file from torch.save, or it is damaged.") from None
+            if "weights_only" in str(error):  # PyTorch's advice is to let the file run code.
+                raise ExportError(f"{damaged}.") from None
+            raise
 
 
 def _contents(path: Path) -> Any:

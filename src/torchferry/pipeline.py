@@ -14,6 +14,7 @@ from torchferry import torch_private, trees
 from torchferry.capture import capture
 from torchferry.capture.conditions import Condition
 from torchferry.capture.programs import borrow
+from torchferry.checkpoints import Source
 from torchferry.errors import ExportError
 from torchferry.graph import Dim, DType, Graph, dims
 from torchferry.graph.dims import Symbol
@@ -24,7 +25,7 @@ from torchferry.optimize import optimize
 from torchferry.options import Options
 from torchferry.verify import Verification, Verifier
 from torchferry.verify.runtime import Runner
-from torchferry.weights import Source, Weights
+from torchferry.weights import Weights
 
 _turn = threading.Lock()
 _this_thread = threading.local()

@@ -16,7 +16,7 @@ from torchferry.saving import OnnxModel, save
 from torchferry.targets.onnx import writer
 from torchferry.targets.onnx.text import to_text
 from torchferry.verify import Verification
-from torchferry.verify.verifier import Runner
+from torchferry.verify.runtime import Runner
 
 if TYPE_CHECKING:
     import onnx
@@ -84,5 +84,5 @@ class Export:
         return to_text(self._model.program)
 
     def __repr__(self) -> str:
-        state = "verified" if self.verification else "not verified"
+        state = "verified" if self.verification and self.verification.verified else "not verified"
         return f"<Export of {self.input_names} to {self.output_names} at opset {self.opset_version}, {state}>"

@@ -14,8 +14,7 @@ from torchferry.optimize.folding import byte_size
 from torchferry.pipeline import Pipeline
 from torchferry.targets.onnx import Interface, Program, lower, writer
 from torchferry.verify import Verification
-from torchferry.verify.runtime import LARGE_FILE, session_of
-from torchferry.verify.verifier import Runner
+from torchferry.verify.runtime import LARGE_FILE, Runner, session_of
 
 
 class OnnxModel:

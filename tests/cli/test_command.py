@@ -64,6 +64,9 @@ def scatter(x, index):
 def rounded(x):
     return x.to(torch.bfloat16)
 
+def undefined(x):
+    return x * torch.nan
+
 def noisy(x):
     return x + torch.rand_like(x)
 
@@ -323,7 +326,8 @@ def test_checkpoints_never_run_code(trained):
 @pytest.mark.parametrize("save", [torch.save, safetensors.torch.save_file])
 def test_damaged_weights(trained, save):
     save(trained.state_dict(), "w")
-    for content in (Path("w").read_bytes()[:-30], b"<html>Not found</html>"):
+    whole = Path("w").read_bytes()
+    for content in (whole[:-30], whole.replace(b"0.bias", b"0.b\xffas"), bytes(2048), b"<html>Not found</html>"):
         Path("w").write_bytes(content)
         assert re.search("'w' is .*(damaged|cut short)", refusal("check", "my model.py:build", *X, "-w", "w"))
 
@@ -397,6 +401,16 @@ def test_verify_checks_a_foreign_file_and_says_where_it_differs():
     assert report["verification"]["largest_error"] == 0 and "N=3" in report["verification"]["inputs"]
     message = run("verify", "my model.py:double", *X, foreign("Mul", [2, 2.1, 2]), code=1).err
     assert "output 'result' differs in 2 of 6 elements: at [" in message and ", 1] it is" in message
+
+
+def test_a_comparison_that_shows_nothing_is_no_match():
+    arguments = ["my model.py:undefined", *X, "--json"]
+    ran = run("export", *arguments, "-o", "m.onnx")
+    assert not ran.report["files"][0]["verification"]["verified"] and "Warning" not in ran.err
+    assert (
+        run("verify", "my model.py:undefined", foreign("Mul", np.nan), "--json", code=5).report["status"]
+        == "unverified"
+    )
 
 
 def test_verify_finds_what_a_trace_froze():

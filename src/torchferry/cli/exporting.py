@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
@@ -58,6 +59,7 @@ def export(
     terminal.report["files"], written = [], {}
     # An encoder and its decoder belong together, so neither is put in place until both have passed.
     with models.loaded(terminal, request) as parts, contextlib.ExitStack() as held:
+        warnings.filterwarnings("ignore", "The export was not verified")  # The report says so.
         of_format["custom_translation_table"] = _translations(translations)
         for part in parts:
             path = output.with_suffix(f".{part.role}{output.suffix}") if part.role else output
@@ -128,6 +130,8 @@ def _blockers(pipeline: Pipeline, opset: int) -> Sequence[Blocker]:
         with exclusively(), pipeline.model:
             save(pipeline, None, opset, external_data=None, verify=False)
     except ExportError as error:
+        if isinstance(error.__cause__, OSError):
+            raise
         return error.blockers
     return ()
 
@@ -178,7 +182,8 @@ def run_once(model: Model, call: Call) -> Any:
 def as_data(found: Verification | None) -> dict[str, Any] | None:
     if found is None:
         return None
-    return asdict(found) | ({} if math.isfinite(found.largest_error) else {"largest_error": None})
+    largest = found.largest_error if math.isfinite(found.largest_error) else None
+    return asdict(found) | {"largest_error": largest, "verified": found.verified}
 
 
 def _check_opset(opset: int | None) -> None:

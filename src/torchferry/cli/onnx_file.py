@@ -9,6 +9,7 @@ import math
 import mmap
 import os
 from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
@@ -71,6 +72,8 @@ class _Reader:
         self.data, self.found = data, found
 
     def varint(self, at: int, end: int) -> tuple[int, int]:
+        if at < end and (number := self.data[at]) < 0x80:
+            return number, at + 1
         number = 0
         for place in range(at, min(at + 10, end)):
             number |= (self.data[place] & 0x7F) << 7 * (place - at)
@@ -93,12 +96,12 @@ class _Reader:
             found[key >> 3].append(slice(at, at := at + number) if key & 7 else number)
         raise ValueError(f"one of its parts has over {_MOST_FIELDS:,} entries")
 
-    def each(self, fields: Fields, *numbers: int) -> list[Fields]:
-        return [self.fields(span) for number in numbers for span in fields[number]]
+    def each(self, fields: Fields, *numbers: int) -> Iterator[Fields]:
+        return (self.fields(span) for number in numbers for span in fields.get(number, ()))
 
     def text(self, fields: Fields, number: int) -> str:
         span = fields[number][-1] if fields[number] else slice(0, 0)
-        return self.data[span.start : min(span.stop, span.start + 4096)].decode(errors="replace")
+        return self.data[span.start : span.stop].decode(errors="replace")
 
     def integers(self, fields: Fields, number: int) -> list[int]:
         found = [x for x in fields[number] if isinstance(x, int)]
@@ -132,9 +135,12 @@ class _Reader:
         if depth > _DEEPEST:
             raise ValueError(f"its graphs nest over {_DEEPEST} deep")
         self.nodes(graph[1], depth)
-        weights = self.each(graph, 5) + [x for sparse in self.each(graph, 15) for x in self.each(sparse, 1, 2)]
-        self.found.parameters += sum(math.prod(self.integers(weight, 1)) for weight in weights)
-        return set(map(self.tensor, weights))
+        names = set()
+        for weight in self.tensors(graph, dense=[5], sparse=[15]):
+            self.check_data(weight)
+            self.found.parameters += math.prod(self.integers(weight, 1))
+            names.add(self.text(weight, 8))
+        return names
 
     def nodes(self, spans: list[slice], depth: int) -> None:
         for node in map(self.fields, spans):
@@ -144,32 +150,33 @@ class _Reader:
             self.found.operators[op if domain in ("", "ai.onnx") else f"{domain}::{op}"] += 1
             self.attributes(self.each(node, 5), depth)
 
-    def attributes(self, attributes: list[Fields], depth: int) -> None:
+    def attributes(self, attributes: Iterator[Fields], depth: int) -> None:
         for attribute in attributes:
             for graph in self.each(attribute, 6, 11):
                 self.graph(graph, depth + 1)
-            in_sparse = [x for sparse in self.each(attribute, 22, 23) for x in self.each(sparse, 1, 2)]
-            for tensor in self.each(attribute, 5, 10) + in_sparse:
-                self.tensor(tensor)
+            for tensor in self.tensors(attribute, dense=[5, 10], sparse=[22, 23]):
+                self.check_data(tensor)
 
-    def tensor(self, tensor: Fields) -> str:
-        """Check where its data is, and return its name."""
-        where = {self.text(entry, 1): self.text(entry, 2) for entry in self.each(tensor, 13)}
+    def tensors(self, holder: Fields, dense: list[int], sparse: list[int]) -> Iterator[Fields]:
+        yield from self.each(holder, *dense)
+        yield from (part for tensor in self.each(holder, *sparse) for part in self.each(tensor, 1, 2))
+
+    def check_data(self, tensor: Fields) -> None:
         if self.integer(tensor, 14) == 1:
+            where = {self.text(entry, 1): self.text(entry, 2) for entry in self.each(tensor, 13)}
             name, files = where.get("location", ""), self.found.data_files
             if name not in files:
                 files[name] = _data_size(self.found.path, name)
             if (size := files[name]) is not None and int(where.get("offset", 0)) + int(where.get("length", 0)) > size:
                 raise ValueError(f"its data file {name!r} is cut short")
-        return self.text(tensor, 8)
 
     def port(self, info: Fields) -> Port:
         name = self.text(info, 1)
         for kind in self.each(info, 2):
             for tensor in self.each(kind, 1):
-                shapes = [self.each(shape, 1) for shape in self.each(tensor, 2)]
-                sizes = [self.integer(x, 1) if x[1] else self.text(x, 2) or None for shape in shapes for x in shape]
-                return Port(name, _DTYPES.get(self.integer(tensor, 1), "unknown"), sizes if shapes else None)
+                axes = (axis for shape in self.each(tensor, 2) for axis in self.each(shape, 1))
+                sizes = [self.integer(x, 1) if x[1] else self.text(x, 2) or None for x in axes]
+                return Port(name, _DTYPES.get(self.integer(tensor, 1), "unknown"), sizes if tensor[2] else None)
             return Port(name, next((word for number, word in _OTHER_TYPES.items() if kind[number]), "unknown"), None)
         return Port(name, "unknown", None)
 

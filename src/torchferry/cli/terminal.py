@@ -40,6 +40,7 @@ class Exit(enum.IntEnum):
     error = 2  # The user's: the same code as for a wrong option.
     blocked = 3
     fault = 4  # Ours.
+    unverified = 5  # `verify` found no difference, but would not have seen one.
     interrupted = 130  # By Ctrl-C, with the code that shells give it.
 
 

@@ -40,6 +40,8 @@ def verify(terminal: Terminal, request: Request, file: OnnxFile, libraries: list
         except Mismatch as error:
             raise Failure(Exit.mismatch, error) from None
     terminal.report["verification"] = as_data(found)
+    if not found.verified:
+        raise Failure(Exit.unverified, ExportError(" ".join(found.doubts)))
     terminal.line(f"{file.path} matches the model.", "bold green")
     terminal.paragraph(found)
 
