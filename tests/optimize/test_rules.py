@@ -64,6 +64,14 @@ CASES = {
     "expand that adds an axis": (lambda x: x.expand(1, -1, -1, -1), "Unsqueeze"),
     "leading axes into broadcast": (lambda x: x[:, None] + x.sin()[None], "Unsqueeze Sin Add"),
     "leading axes that raise the rank": (lambda x: x + x.sin()[None], "Sin Unsqueeze Add"),
+    "unbind before a transpose of the last axis": (
+        lambda x: x.unflatten(2, (2, 2, 4)).permute(2, 0, 3, 4, 1).unbind(),
+        "Reshape Split Squeeze Transpose Squeeze Transpose",
+    ),
+    "unbind after a transpose of whole rows": (
+        lambda x: x.unflatten(2, (2, 2, 4)).permute(2, 0, 3, 1, 4).unbind(),
+        "Reshape Transpose Split Squeeze Squeeze",
+    ),
     "transposes cancel": (lambda x: x.transpose(1, 2).transpose(1, 2).sin(), "Sin"),
     "transposes merge": (lambda x: x.transpose(1, 2).transpose(0, 1), "Transpose"),
     "transposes around elementwise": (lambda x: (F.silu(x.mT) * W[:, None]).mT, "Sigmoid Mul Mul"),

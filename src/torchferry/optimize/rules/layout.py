@@ -15,6 +15,7 @@ from torchferry.optimize.rules.broadcasting import BROADCASTING, ELEMENTWISE
 
 Perm = tuple[int, ...]
 _DEEPEST_REGION = 8
+_MOST_PARTS = 3  # Queries, keys and values. Each part gets a transpose of its own.
 
 
 def _keeps_order(x: Value, perm: Perm) -> bool:
@@ -127,6 +128,23 @@ def select_before_transpose(g: Rewriter, x: Value, index: Value, perm: Perm, axi
     """A transpose that only brings the selected axis forward."""
     others = [*perm[:axis], *perm[axis + 1 :]]
     return g.Gather(x, index, axis=perm[axis]) if index.rank == 0 and others == sorted(others) else None
+
+
+@rule(op.Squeeze("part", axes="axes"))
+def unbind_before_transpose(g: Rewriter, part: Value, axes: tuple[int, ...]) -> Value | None:
+    """A runtime copies element by element when the last axis moves, unless only one axis does."""
+    split = part.node
+    if split.op != "Split" or axes != (split.attrs["axis"],) or set(split.attrs["split"]) != {1}:
+        return None
+    (moved,) = split.needs()
+    if moved.node.op != "Transpose" or moved.static or not g.has_one_user(moved):
+        return None
+    perm, last = moved.node.attrs["perm"], moved.rank - 1
+    axis = perm[axes[0]]
+    if last in (perm[last], axis) or len(split.outputs) > _MOST_PARTS:
+        return None
+    parts = g.Split(inputs_of(moved)[0], axis=axis, split=split.attrs["split"], outputs=len(split.outputs))
+    return parts[split.outputs.index(part)].squeeze(axis).permute(*(a - (a > axis) for a in perm if a != axis))
 
 
 def _reshaped(x: Value, shape: Shape) -> Value:
