@@ -67,6 +67,22 @@ def test_numbers_stay_dynamic(name):
     assert "If" not in operators(check(NUMBERS[name], *ROWS))
 
 
+@pytest.mark.filterwarnings("ignore:Using a target size")
+def test_sizes_in_a_warning_of_pytorch_stay_dynamic():
+    check(F.mse_loss, (R(4, 3), R(4, 3)), (R(5, 3), R(1, 3)), (R(2, 3), R(2, 3)))
+
+
+def test_text_that_a_branch_reads_is_no_message():
+    def model(x):
+        key = f"{x.shape[0]}"
+        if key == "4":
+            return x
+        return -x
+
+    with pytest.raises(torchferry.ExportError, match="made into text"):
+        check(model, *ROWS)
+
+
 def test_common_divisors():
     check(lambda x: x * math.gcd(len(x), 12) + math.lcm(4, len(x), int(x.sum() * 9)), *ROWS)
 

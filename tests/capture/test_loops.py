@@ -1,3 +1,5 @@
+import runpy
+
 import onnx
 import pytest
 import torch
@@ -212,6 +214,23 @@ def test_reading_an_item_that_may_be_none_is_refused():
 
     with pytest.raises(torchferry.ExportError, match="starts as Nones"):
         check(model, *ROWS)
+
+
+def test_a_loop_over_a_selection_that_is_empty_for_the_example():
+    def model(x):
+        total = torch.zeros(())
+        for value in x[x > 0]:
+            total = total * 0.5 + value
+        return total
+
+    check(model, -torch.ones(5), R(5), R(9))
+
+
+def test_loops_that_nest_too_deep_are_refused(tmp_path):
+    heads = "".join(f"{' ' * level}for _ in x:\n" for level in range(1, 10))
+    (file := tmp_path / "nest.py").write_text(f"def model(x):\n y = x\n{heads}{' ' * 10}y = y + 1\n return y\n")
+    with pytest.raises(torchferry.ExportError, match="nest more than 8 deep"):
+        check(runpy.run_path(str(file))["model"], R(1), R(2))
 
 
 def test_after_no_round_the_result_is_the_start():

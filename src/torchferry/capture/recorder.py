@@ -117,7 +117,9 @@ class Recorder(torch_private.DispatchMode):
         reals = {key: self.real(x) for key, x in arguments.items()}
         results = self._run(operator, arguments, reals)
         flat = flatten(results)
-        if not any(isinstance(x, torch.Tensor | int | float) for x in flat) and not changed:
+        # A list of tensors that is empty for the example need not always be.
+        gives = "List[Tensor]" in operator.returns or any(isinstance(x, torch.Tensor | int | float) for x in flat)
+        if not gives and not changed:
             if isinstance(results, torch.ScriptObject):
                 self._check_packing(operator, arguments)
             return results  # A check, a print or a profiler's mark.

@@ -134,21 +134,34 @@ def only_reports(top: FrameType | None) -> bool:
         return True
     if any(frame.f_globals.get("__name__") == "torch._ops" for frame in stack[:2]):  # Why an overload does not fit.
         return True
-    frame = next(
-        (frame for frame in stack if is_users(frame) and not frame.f_code.co_filename.startswith(_PYTHON)), None
-    )
-    if frame is None or any(isinstance(node, ast.Raise | ast.Assert) for inner in stack for node in enclosing(inner)):
+    if any(isinstance(node, ast.Raise | ast.Assert) for frame in stack for node in enclosing(frame)):
         return True
-    path = enclosing(frame)
+    for frame in stack:
+        if is_users(frame) and not frame.f_code.co_filename.startswith(_PYTHON):
+            return _makes_report(enclosing(frame))
+        if in_torch(frame) and any(isinstance(node, ast.Expr) and _is_report(node) for node in enclosing(frame)):
+            return True
+    return True
+
+
+def _makes_report(path: list[Any]) -> bool:
     depth = max((n for n, node in enumerate(path) if isinstance(node, ast.stmt)), default=None)
     if depth is None:
         return False
     statement, inside = path[depth], path[depth + 1 :]
     if isinstance(statement, ast.Assign) and isinstance(name := statement.targets[0], ast.Name):
-        statements = (node for node in ast.walk(path[0]) if isinstance(node, ast.stmt) and not hasattr(node, "body"))
-        readers = [node for node in statements if node is not statement and _mentions(node, name.id)]
-        return all(map(_builds_text, inside[:-1])) and all(map(_is_report, readers))
+        function = next((node for node in path if isinstance(node, ast.FunctionDef)), path[0])
+        return all(map(_builds_text, inside[:-1])) and not _is_used(function, name.id, statement)
     return _is_report(statement) and all(map(_builds_text, inside[1:-1]))
+
+
+def _is_used(node: ast.AST, name: str, assignment: ast.stmt) -> bool:
+    """Whether a variable is read under this node, other than by a report or by its own assignment."""
+    if node is assignment or _is_report(node):
+        return False
+    if isinstance(node, ast.Name):
+        return node.id == name and isinstance(node.ctx, ast.Load)
+    return any(_is_used(child, name, assignment) for child in ast.iter_child_nodes(node))
 
 
 def _called_name(node: ast.AST) -> str:
@@ -160,14 +173,10 @@ def _builds_text(node: ast.AST) -> bool:
     return isinstance(node, pieces) or _called_name(node) in ("str", "repr", "format", "join")
 
 
-def _is_report(statement: ast.stmt) -> bool:
+def _is_report(statement: ast.AST) -> bool:
     if isinstance(statement, ast.Expr):
         return bool(_REPORTS.search(_called_name(statement.value)))
     return isinstance(statement, ast.Raise | ast.Assert)
-
-
-def _mentions(statement: ast.stmt, name: str) -> bool:
-    return any(isinstance(x, ast.Name) and x.id == name and isinstance(x.ctx, ast.Load) for x in ast.walk(statement))
 
 
 def settled_by_later_operand(frame: FrameType) -> bool | None:

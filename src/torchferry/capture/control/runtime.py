@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torchferry.capture.recorder import Recorder
 
 Block = Callable[..., Any]
+_DEEPEST_LOOP = 8  # Each level runs its body several times.
 _INDEXED = (list, tuple, torch.nn.ModuleList, torch.nn.ParameterList, torch.nn.Sequential)
 
 
@@ -209,6 +210,10 @@ class Control:
                 return
             body(whole.item(0))
             steps = Steps(None if whole.count is None else whole.count - 1, lambda n: whole.item(n + 1))
+        if self._regions.count(None) == _DEEPEST_LOOP:
+            raise Unsupported(
+                f"Loops of dynamic length nest more than {_DEEPEST_LOOP} deep here.", "Make an axis static."
+            )
         state = State(self.recorder, body)
         if state.get(flag) is False or (isinstance(steps.count, int) and not steps.count):
             return
