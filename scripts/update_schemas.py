@@ -30,7 +30,8 @@ def runnable_types(schema, kernels):
     for constraint in schema.type_constraints:
         name, allowed = constraint.type_param_str, set(constraint.allowed_type_strs)
         built = {t for kernel in matching for t in kernel.type_constraints.get(name, allowed)}
-        if not matching and schema.has_function:
+        # A function body may be naive: that of ReduceLogSumExp overflows where its older kernel does not.
+        if not kernels and schema.has_function:
             built = {"tensor(float)"}
         if "tensor(float)" in built:
             built.add("tensor(float16)")  # ONNX Runtime inserts these casts itself.

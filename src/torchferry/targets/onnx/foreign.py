@@ -8,7 +8,7 @@ from typing import Any
 from torchferry.errors import Unsupported
 from torchferry.graph import Node, Value
 from torchferry.graph.foreign import Foreign
-from torchferry.targets.onnx.schemas import OPSETS, Schema, schema_of
+from torchferry.targets.onnx.schemas import Schema, schema_of
 
 # AttributeProto's types, for one value and for a list.
 _KINDS = {float: (1, 6), int: (2, 7), str: (3, 8), Value: (4, 9)}
@@ -28,8 +28,7 @@ def foreign_schema(node: Node, opset: int) -> Schema:
         return Schema({}, [("", False)], kinds, {})
     schema = schema_of(call.name, opset)
     if schema is None:
-        ever = any(schema_of(call.name, other) for other in OPSETS)
-        remedy = "Use an older opset." if ever else f"Give an operator of your own a domain: 'my.domain::{call.name}'."
+        remedy = f"Give an operator of your own a domain: 'my.domain::{call.name}'."
         raise Unsupported(f"Opset {opset} has no {call.name} operator.", remedy)
     for name, kind in kinds.items():
         wanted = schema.attributes.get(name)

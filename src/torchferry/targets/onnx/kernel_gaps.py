@@ -31,7 +31,11 @@ _WIDER = {
 def widened(g: Lowerer, node: Node) -> Sequence[Value] | None:
     """The node between casts, or None if it runs as it is."""
     schema = schema_of(node.op, g.opset)
-    if schema is None or node.subgraphs():
+    if schema is None:
+        return None
+    if node.subgraphs():
+        if lacks := [y.dtype for y in node.outputs if y.dtype not in schema.types["V"]]:
+            raise Unsupported(f"At opset {g.opset} no {node.op} can give {lacks[0]}.")
         return None
     formals = list(schema.inputs.values())
     parameters = [formals[min(i, len(formals) - 1)] for i in range(len(node.inputs))]

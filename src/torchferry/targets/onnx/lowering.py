@@ -22,16 +22,20 @@ def lower(graph: Graph, opset: int, *, optimize: bool, fold_weights: bool) -> tu
     lowered, folded, stuck = attempt(opset)
     if not stuck:
         return lowered, folded
-    waiting = {node.origin for node in stuck}
-    lowest: dict[Origin, int] = {}
-    for newer in range(opset + 1, OPSETS[-1] + 1):
+    waiting = {node.origin for node in stuck if node.op != "Missing"}
+    enough: dict[Origin, int] = {}
+    # An older opset helps where ONNX Runtime has no kernel yet for an operator's newest version.
+    for other in [*range(opset + 1, OPSETS.stop), *reversed(range(OPSETS.start, opset))]:
         if waiting:
-            solved = waiting - {node.origin for node in attempt(newer)[2]}
-            lowest |= dict.fromkeys(solved, newer)
+            solved = waiting - {node.origin for node in attempt(other)[2]}
+            enough |= dict.fromkeys(solved, other)
             waiting -= solved
-    blockers = []
-    for node in stuck:
-        enough = lowest.get(node.origin)
-        remedy = f"It needs opset {enough}. Pass opset_version={enough}." if enough else node.spelling.remedy
-        blockers.append(Blocker(node.spelling.cause, remedy or "No opset has it: rewrite this line.", node.origin))
-    raise ExportError(blockers, opset)
+    raise ExportError([_blocker(node, opset, enough.get(node.origin)) for node in stuck], opset)
+
+
+def _blocker(node: Node, opset: int, enough: int | None) -> Blocker:
+    problem: Unsupported = node.spelling
+    if enough is None:
+        return Blocker(problem.cause, problem.remedy or "No opset has it: rewrite this line.", node.origin)
+    remedy = f"It needs opset {enough}. Pass opset_version={enough}."
+    return Blocker(problem.cause, remedy, node.origin, enough if enough > opset else 0)

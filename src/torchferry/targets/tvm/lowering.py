@@ -136,13 +136,6 @@ def _softmax(g: Lowerer, x: Value, *, axis: int) -> Value:
     return g.Exp(shifted) * (1 / total) if g.node.op == "Softmax" else shifted - g.Log(total)
 
 
-def _log_sum_exp(g: Lowerer, x: Value, *, axes: tuple[int, ...], keepdims: int) -> Value:
-    top = g.ReduceMax(x, axes=axes, keepdims=1)
-    top = g.Where(g.IsInf(top), 0, top)
-    y = g.Log(g.ReduceSum(g.Exp(x - top), axes=axes, keepdims=1)) + top
-    return y if keepdims else y.squeeze(*axes)
-
-
 def _arg_extreme(g: Lowerer, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0) -> Value:
     best = g.emit(f"Reduce{g.node.op[3:]}", x, axes=[axis], keepdims=1)
     places = g.Where(g.Equal(x, best) | g.IsNaN(x), positions(x, axis), -1 if select_last_index else x.shape[axis])
@@ -221,7 +214,6 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "Reciprocal": lambda g, x: 1 / x,
     "ReduceL1": lambda g, x, **how: g.ReduceSum(g.Abs(x), **how),
     "ReduceL2": lambda g, x, **how: g.Sqrt(g.ReduceSum(x * x, **how)),
-    "ReduceLogSumExp": _log_sum_exp,
     "ReduceMean": lambda g, x, **how: g.ReduceSum(x, **how) / dims.prod(x.shape[axis] for axis in how["axes"]),
     "ReduceSumSquare": lambda g, x, **how: g.ReduceSum(x * x, **how),
     "Relu": lambda g, x: g.Max(x, 0),

@@ -6,7 +6,6 @@ import math
 
 import numpy as np
 
-from torchferry.errors import Unsupported
 from torchferry.graph import DType, Value
 from torchferry.graph.elementary import epsilon, largest, unit_sign, wide
 from torchferry.targets.onnx.lowerer import Lowerer, emulates, expands
@@ -60,7 +59,9 @@ def clip(g: Lowerer, x: Value, *, min: float | None = None, max: float | None = 
     open_ended = x.dtype.is_float and None in (min, max)
     # ONNX Runtime fuses a Relu into the Clip after it, and then fails to load unless it is in float32 or float16.
     fused = x.node.op == "Relu" and x.dtype.wide is not DType.float32
-    if g.has_kernel and not open_ended and not fused:
+    # Only opset 13 says what bounds in the wrong order do.
+    crossed = g.opset < 13 and min is not None and max is not None and min > max
+    if g.has_kernel and not (open_ended or fused or crossed):
         return None
     x = x if min is None else g.Max(x, min)
     return x if max is None else g.Min(x, max)
@@ -93,12 +94,6 @@ def nearly_neutral(g: Lowerer, a: Value, b: Value) -> Value | None:
     return None
 
 
-@expands("RandomNormalLike", "RandomUniformLike", "Multinomial")
-def random_without_kernel(g: Lowerer, x: Value, **_: object) -> None:
-    if g.opset >= 22:
-        raise Unsupported("ONNX Runtime has no random operators from opset 22 on.", "Pass opset_version=21.")
-
-
 @emulates("Round")
 def round_to_even(g: Lowerer, x: Value) -> Value:
     size = g.Abs(wide(x))
@@ -108,11 +103,17 @@ def round_to_even(g: Lowerer, x: Value) -> Value:
     return (whole + up.to(size.dtype)).to(x.dtype) * unit_sign(x)
 
 
+@expands("Mod", below=28)
+def integer_fmod(g: Lowerer, a: Value, b: Value, *, fmod: int = 0) -> Value | None:
+    """From opset 13 to 27 the standard has `fmod` only for floats."""
+    return a - a / b * b if fmod and not a.dtype.is_float else None
+
+
 @emulates("Mod")
 def mod(g: Lowerer, a: Value, b: Value, *, fmod: int = 0) -> Value | None:
     if not a.dtype.is_float:
-        rest = a - a / b * b
-        return rest if fmod else g.Where(~g.Equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
+        rest = g.Mod(a, b, fmod=1)
+        return g.Where(~g.Equal(rest, 0) & ((rest < 0) ^ (b < 0)), rest + b, rest)
     if a.dtype is DType.float64:
         return None
     # Long division, 28 bits of the quotient at a time: float64 holds their product with the divisor exactly.

@@ -11,6 +11,12 @@ from torchferry.graph.shapes.layout import slice_bounds
 from torchferry.targets.onnx.lowerer import Lowerer, emulates, expands
 
 
+def _needs_empty_input(size: Dim) -> bool:
+    """Whether a size is 0 only if an input axis is. No nodes are spent on that case; see docs/limits.md."""
+    filled = {s: dims.Symbol(s.name, 1, s.high).expr for s in dims.symbols_of(size) if s.name and s.low == 0}
+    return dims.nonnegative(dims.substitute(size, filled) - 1)
+
+
 @expands("Reshape", below=14)
 def reshape_to_empty(g: Lowerer, x: Value, *, shape: Shape) -> Value | None:
     """Before `allowzero`, a 0 in the target copies the input's size, so that must be 0 too."""
@@ -19,9 +25,7 @@ def reshape_to_empty(g: Lowerer, x: Value, *, shape: Shape) -> Value | None:
 
     def copies_wrongly(axis: int) -> bool:
         size, old = shape[axis], x.shape[axis] if axis < x.rank else 1
-        if all(symbol.name for symbol in dims.symbols_of(size)) or dims.nonnegative(size - 1):
-            return False  # An empty input axis makes the run fail instead; see docs/limits.md.
-        return old != filled and old % size != 0
+        return not _needs_empty_input(size) and old != filled and old % size != 0
 
     if constant_target(x, shape) is not None:
         return None

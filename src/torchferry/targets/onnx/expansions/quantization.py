@@ -5,24 +5,19 @@ from __future__ import annotations
 from typing import Any
 
 from torchferry.errors import Unsupported
-from torchferry.graph import DType, Value
+from torchferry.graph import Value
 from torchferry.targets.onnx.lowerer import Lowerer, expands
-from torchferry.targets.onnx.schemas import OPSETS, schema_of
+from torchferry.targets.onnx.schemas import schema_of
 
 
 @expands("QuantizeLinear", "DequantizeLinear")
 def runnable(g: Lowerer, x: Value, scale: Value, zero: Value | None = None, **_: Any) -> None:
     """Widening is no way out: DequantizeLinear takes int32 only with a zero point of 0."""
-    op, integers = g.node.op, (zero or x).dtype
-
-    def runs(opset: int) -> bool:
-        schema = schema_of(op, opset)
-        return schema is not None and integers in schema.types[list(schema.inputs.values())[2]]
-
-    if schema_of(op, g.opset) and not runs(g.opset):
-        newest = max(filter(runs, OPSETS), default=None)
-        remedy = f"Pass opset_version={newest}." if newest else f"Quantise to {DType.int8} or {DType.uint8}."
-        raise Unsupported(f"ONNX Runtime has no {op} for {integers} at opset {g.opset}.", remedy)
+    schema, integers = schema_of(g.node.op, g.opset), (zero or x).dtype
+    if schema and integers not in schema.types[list(schema.inputs.values())[2]]:
+        raise Unsupported(
+            f"ONNX Runtime has no {g.node.op} for {integers} at opset {g.opset}.", "Quantise to int8 or uint8."
+        )
 
 
 @expands("Conv", "ConvTranspose", "Gemm", "MatMul", below=11)

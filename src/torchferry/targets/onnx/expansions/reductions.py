@@ -45,6 +45,14 @@ def exact_integers(g: Lowerer, x: Value, *, axes: tuple[int, ...], keepdims: int
     return g.emit("CumSum" if adding else "CumProd", x, axis=last).slice(last, -1).reshape(*shape)
 
 
+@emulates("ReduceLogSumExp")
+def log_sum_exp(g: Lowerer, x: Value, *, axes: tuple[int, ...], keepdims: int) -> Value:
+    top = g.ReduceMax(x, axes=axes, keepdims=1)
+    top = g.Where(g.IsInf(top), 0, top)
+    y = g.Log(g.ReduceSum(g.Exp(x - top), axes=axes, keepdims=1)) + top
+    return y if keepdims else y.squeeze(*axes)
+
+
 @emulates("CumSum")
 def running_sum(g: Lowerer, x: Value, *, axis: int, exclusive: int = 0, reverse: int = 0) -> Value:
     if reverse:
@@ -60,12 +68,6 @@ def running_product(g: Lowerer, x: Value, *, axis: int) -> Value:
     """A product of later elements may overflow though no running product does, so floats work in float64."""
     wide = DType.float64 if x.dtype.is_float else DType.int64
     return scan(lambda a, b: [a * b], x.to(wide), axis=axis)[0].to(x.dtype)
-
-
-@expands("TopK")
-def top_none(g: Lowerer, x: Value, *, K: Dim, **_: Any) -> Values | None:
-    """A fixed K must be above 0."""
-    return [g.full(y.shape, 0, y.dtype) for y in g.node.outputs] if K == 0 else None
 
 
 @expands("TopK", below=11)

@@ -116,6 +116,8 @@ def average_pool(g: Lowerer, x: Value, *, count_include_pad: int, **attrs: Any) 
     return g.AveragePool(x, **floored._asdict(), count_include_pad=1) * (dims.prod(window.kernel_shape) / divisors)
 
 
-@emulates("GlobalAveragePool")
-def global_average_pool(g: Lowerer, x: Value) -> Value:
+@expands("GlobalAveragePool")
+def global_average_pool(g: Lowerer, x: Value) -> Value | None:
+    if g.has_kernel and 0 not in x.shape[2:]:
+        return None
     return g.ReduceSum(x, axes=range(2, x.rank), keepdims=1) / dims.prod(x.shape[2:])
