@@ -39,6 +39,10 @@ def test_spellings_make_no_difference(text):
         ("half[batch=2,3]", Spec("", "float16", BATCH_OF_THREE)),
         ("half:[batch=2,3]", Spec("half", None, BATCH_OF_THREE)),
         ("x:1x3X8", Spec("x", None, (Axis(1), Axis(3), Axis(8)))),
+        ("x:Nx3xHxW", Spec("x", None, (Axis(None, "N"), Axis(3), Axis(None, "H"), Axis(None, "W")))),
+        ("x:[-1x3]", Spec("x", None, (Axis(None, ""), Axis(3)))),
+        ("x:[idx2]", Spec("x", None, (Axis(None, "idx2"),))),
+        ("my input:torch.Size([1, 3])", Spec("my input", None, (Axis(1), Axis(3)))),
         ("x:u8:1,3", Spec("x", "uint8", (Axis(1), Axis(3)))),
         ("x:1x3:long", Spec("x", "int64", (Axis(1), Axis(3)))),
         ("[1 3]", Spec("", None, (Axis(1), Axis(3)))),
@@ -74,6 +78,12 @@ def test_one_text_may_hold_several_inputs_and_names_tie_their_axes(between):
         ("x:[2,,3]", "the axis ''"),
         ("x:[2.5]", "the axis '2.5'"),
         ("x:[1__0]", "the axis '1__0'"),
+        ("x:[1,000]", "the axis '000'"),
+        ("x:[N C H W]", "the axis 'N C H W'"),
+        ("x:[2*n]", "the axis '2.n'"),
+        ("x:[n-1]", "the axis 'n-1'"),
+        ("x:[n+m]", "the axis 'n.m'"),
+        ("x:[rowsx3x8]", "the axis 'rowsx3x8'"),
         ("x:[-2]", "the axis '-2'"),
         ("x:[batch=]", "the axis 'batch='"),
         ("x:[batch 2]", "the axis 'batch 2'"),
@@ -104,7 +114,7 @@ def test_a_spec_survives_any_spacing_and_case(name, word, axes, data):
 
 
 @settings(max_examples=500)
-@given(st.text("xf32:=[](),; -?_²٣\n'") | st.text())
+@given(st.text("xNf032:=[](),; -?_²٣\n'") | st.text())
 def test_any_text_is_read_or_refused(text):
     with contextlib.suppress(ExportError):
         for spec in parse([text]):

@@ -30,8 +30,12 @@ _SPELLINGS = {
 }
 DTYPES = {word: dtype for dtype, others in _SPELLINGS.items() for word in (dtype, *others.split())}
 _BRACKETED = re.compile(r"([^\[\]()]*)(?:\[([^\[\]()]*)\]|\(([^\[\]()]*)\))([^\[\]()]*)")
-_BARE_SHAPE = re.compile(r"\d+(\s*[x,*\u00d7]\s*\d+)*", re.IGNORECASE | re.ASCII)
-_AXIS = re.compile(r"(?:(?P<name>[^\W\d][^=:]*|-1|\?)\s*(?:[=:]\s*|$))?(?P<size>[0-9](?:_?[0-9]){0,24})?")
+# Such as 1x3x224x224, Nx3xHxW and 1,3. Other names need brackets and commas, since they may hold an x.
+_SIZE, _TIMES = r"(?:[0-9]+|[A-WYZbn]|[Bb]atch|-1|\?)", r"\s*[xX,*\u00d7]\s*"
+_BARE_SHAPE = re.compile(rf"[0-9]+(?:{_TIMES}[0-9]+)*|{_SIZE}(?:\s*[x,\u00d7]\s*{_SIZE})+")
+_AXIS = re.compile(r"(?:(?P<name>[^\W\d][^=:]*|-1|\?)\s*(?:[=:]\s*|$))?(?P<size>0|[1-9](?:_?[0-9]){0,24})?")
+# A size is missing, or a size or a second axis would be taken for part of a name.
+_NOT_A_NAME = re.compile(r"[=:]$|\w[\s-]+\d+$|[+*]|x\d+x\d|\b\w\s+\w\b")
 _UNNAMED = ("-1", "?", "none")
 QUOTES = "\"'`\u2018\u2019\u201c\u201d \t\r\n"
 
@@ -55,6 +59,7 @@ def parse(texts: Iterable[str]) -> list[Spec]:
             raise ExportError(f"An --input may have {_LONGEST} characters, and one has {len(text)}.")
         # This turns full-width punctuation and no-break spaces into ASCII, as Python does to its own names.
         plain = unicodedata.normalize("NFKC", text).replace("\u2212", "-").strip(QUOTES)
+        plain = re.sub(r"torch\.Size\((\[[^\])]*\])\)", r"\1", plain)
         for piece in re.split(r";|(?<=[\])])[\s,]+(?=[^\s,;\[(][^\[(,;]*[\[(])", plain.rstrip(",; ")):
             try:
                 specs.append(_spec(piece.strip(QUOTES)))
@@ -107,12 +112,14 @@ def _name_and_dtype(before: str, after: str) -> tuple[str, str]:
     if dtype_named(head) and head == before:
         return "", head
     name, _, word = head.rpartition(" ")
-    return (name.strip(), word) if name else (head, "")
+    return (name.strip(), word) if name and (head == before or dtype_named(word)) else (head, "")
 
 
 def _axes(shape: str) -> tuple[Axis, ...]:
-    if _BARE_SHAPE.fullmatch(shape) or re.fullmatch(r"[0-9\s]*", shape):
-        entries = re.findall(r"[0-9]+", shape)
+    if _BARE_SHAPE.fullmatch(shape):
+        entries = re.split(_TIMES, shape)
+    elif re.fullmatch(r"[0-9\s]*", shape):
+        entries = shape.split()
     else:
         entries = [entry.strip(QUOTES) for entry in shape.removesuffix(",").split(",")]
     if len(entries) > _MOST_AXES:
@@ -122,7 +129,7 @@ def _axes(shape: str) -> tuple[Axis, ...]:
 
 def _axis(entry: str) -> Axis:
     found = _AXIS.fullmatch(entry)
-    if not entry or not found or (not found["size"] and entry[-1] in "=:") or re.search(r"\w\s+\d+$", entry):
+    if not entry or not found or _NOT_A_NAME.search(entry):
         raise ValueError(f"the axis {entry!r} is not a size, a name, or name=size")
     name = found["name"] and found["name"].strip(QUOTES)
     return Axis(int(found["size"]) if found["size"] else None, "" if name and name.casefold() in _UNNAMED else name)

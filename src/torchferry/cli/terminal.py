@@ -13,6 +13,8 @@ from typing import Any
 from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
 from torchferry.errors import Blocker, ExportError, printable
@@ -55,14 +57,15 @@ class Terminal:
     def __init__(self, as_json: bool) -> None:
         self.report: dict[str, Any] = {}
         self._as_json = as_json
-        self._code, self._results = Exit.ok, Text()  # A Text is never read as markup.
+        self._code = Exit.ok
+        self._results: list[Segment] = []  # These are never read as markup.
         self._err = Console(file=sys.stderr, soft_wrap=True)
 
     def line(self, text: object, style: str = "") -> None:
-        self._results.append(f"{_one_line(text)}\n", style)
+        self._results.extend([Segment(_one_line(text), Style.parse(style)), Segment.line()])
 
     def paragraph(self, message: object) -> None:
-        self._results.append(f"{printable(in_our_words(message))}\n")
+        self._results.append(Segment(f"{printable(in_our_words(message))}\n"))
 
     def table(self, title: str, rows: Iterable[tuple[str, object]]) -> None:
         cells = [(_one_line(name), value) for name, value in rows]
@@ -101,7 +104,7 @@ class Terminal:
             return json.dumps({"status": self._code.name, **self.report}, indent=2, allow_nan=False) + "\n"
         out = Console(soft_wrap=True)
         with out.capture() as captured:
-            out.print(self._results, end="")
+            out.print(Segments(self._results))
         return captured.get().encode(out.encoding, "backslashreplace").decode(out.encoding)
 
     def _complain(self, code: Exit, message: str) -> None:
