@@ -34,6 +34,13 @@ def test_a_size_read_from_a_tensor_may_be_minus_one(opset):
     check(model, *((torch.randn(6), torch.tensor(sizes)) for sizes in ([3, 4], [-1, -1])), opset=opset)
 
 
+def test_other_lengths_may_be_minus_one():
+    def model(x, n):
+        return torch.fft.fft2(x.float(), (n.item(), 4)), torch.nn.functional.one_hot(x, n.item())
+
+    check(model, *((torch.arange(6).view(2, 3), torch.tensor(n)) for n in (7, -1, 9)))
+
+
 @pytest.mark.parametrize("opset", [9, 20])
 def test_integers_are_viewed_at_any_width(opset):
     def model(x):

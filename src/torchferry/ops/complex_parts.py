@@ -120,7 +120,7 @@ _MAGNITUDE = (lambda x: magnitude(x) if isinstance(x, Complex) else x,)
 _MERGED: dict[str, tuple[Any, ...]] = {
     "isnan isinf": (1, (_REAL, _IMAG), operator.or_),
     "isfinite": (1, (_REAL, _IMAG), operator.and_),
-    "eq": (2, (_REAL, _IMAG), operator.and_),
+    "eq equal": (2, (_REAL, _IMAG), operator.and_),
     "ne": (2, (_REAL, _IMAG), operator.or_),
     "var": (1, (_REAL, _IMAG), operator.add),
     "std": (1, (_REAL, _IMAG), lambda a, b: magnitude(Complex(a, b))),

@@ -13,6 +13,7 @@ from torchferry.ops.joining import pad, padded
 from torchferry.ops.registry import Ints, translates, translates_complex
 from torchferry.ops.strided import unfold
 from torchferry.ops.values import Complex, Held, each, from_parts, parts
+from torchferry.ops.views import is_wild
 
 # Which side of each transform holds half a spectrum, and whether it is an inverse.
 _KINDS = {
@@ -66,7 +67,7 @@ def fft(g: Builder, x: Held, sizes: Any, axes: Ints | None, norm: str | None, *,
     whole = [x.shape[axis] for axis in axes]
     if half == "input":
         whole[-1] = 2 * (whole[-1] - 1)
-    lengths = [default if size == -1 else size for size, default in zip(sizes or whole, whole, strict=True)]
+    lengths = [dims.select(is_wild(size), default, size) for size, default in zip(sizes or whole, whole, strict=True)]
     power = _NORMS.index(norm or "backward")
     y = transform(
         each(x, lambda part: part.to(result.wide)), axes, lengths, half, inverse, 2 - power if inverse else power

@@ -21,6 +21,7 @@ from torchferry.graph.indices import (
 from torchferry.graph.kernels import evaluate
 from torchferry.graph.ranges import is_nonnegative
 from torchferry.ops.registry import Axis, translates
+from torchferry.ops.views import is_wild
 
 Indices = Sequence[Value | None]
 
@@ -168,7 +169,7 @@ def nonzero_static(g: Builder, x: Value, *, size: Dim, fill_value: int = -1) -> 
 
 @translates("one_hot")
 def one_hot(g: Builder, x: Value, classes: Dim) -> Value:
-    if classes == -1:
+    if g.decide(is_wild(classes)):
         classes = g.as_size(g.ReduceMax(merged(x), axes=[0], keepdims=0), 0, math.inf) + 1
     return g.Equal(x.unsqueeze(-1), g.arange(classes))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torchferry.graph import Builder, Dim, DType, Value, dims
 from torchferry.graph.elementary import wide
-from torchferry.ops.registry import Axes, Axis, Promoted, translates
+from torchferry.ops.registry import Axes, Axis, Fixed, Promoted, translates
 
 
 def reduce(op: str, x: Value, axes: Axes | None, keepdim: bool = False) -> Value:
@@ -44,7 +44,7 @@ def mean(g: Builder, x: Promoted, axes: Axes | None = None, keepdim: bool = Fals
 
 
 @translates("any", "all")
-def any_or_all(g: Builder, x: Value, axes: Any = None, keepdim: bool = False, *, op: str) -> Value:
+def any_or_all(g: Builder, x: Value, axes: Fixed = None, keepdim: bool = False, *, op: str) -> Value:
     if axes is not None:  # Unlike other reductions, these take an empty list to mean no axis.
         axes = tuple(sorted(axis % x.rank for axis in ([axes] if isinstance(axes, int) else axes) if x.rank))
     return reduce("ReduceMax" if op == "any" else "ReduceMin", x.to(DType.bool), axes, keepdim)

@@ -23,7 +23,7 @@ Compared: TypeAlias = Value  # The same, in the dtype that all such arguments pr
 Axis: TypeAlias = int  # An axis of the first argument, never negative.
 Axes: TypeAlias = tuple[int, ...]  # Several, sorted. None or an empty list means all of them.
 Ints: TypeAlias = Sequence[int]
-Fixed: TypeAlias = Any  # For `*rest`: tensors, and numbers that must be plain.
+Fixed: TypeAlias = Any  # Anything, with plain numbers only. On `*rest`, it holds for each of them.
 # An argument with one of these annotations is never symbolic: capture fixes its value.
 _CONCRETE = frozenset(["int", "float", "bool", "Axis", "Axes", "Ints", "Fixed", "Sequence[float]"])
 # Keyword arguments that show in a result's dtype, or not at all.

@@ -25,7 +25,7 @@ def copy(g: Builder, x: Value, source: Promoted, *_: Any) -> Value:
     return source.reshape(*source.shape[max(source.rank - x.rank, 0) :]).expand(*x.shape)
 
 
-def _is_wild(size: Dim) -> Dim:
+def is_wild(size: Dim) -> Dim:
     """Whether a size is -1. One made from the sizes of tensors never is, but one read from a tensor's value may be."""
     from_values = any(symbol.low < 0 for symbol in dims.symbols_of(size))
     return dims.eq(size, -1) if isinstance(size, int) or from_values else 0
@@ -40,7 +40,7 @@ def resolve_sizes(g: Builder, sizes: Sequence[Dim], total: Dim) -> list[Dim]:
         return [total // dims.prod(others) if size == -1 else size for size in sizes]
     resolved = list(sizes)
     for place, size in enumerate(sizes):
-        if sizes.count(size) == 1 and (wild := _is_wild(size)) != 0:
+        if sizes.count(size) == 1 and (wild := is_wild(size)) != 0:
             rest = dims.prod([*sizes[:place], *sizes[place + 1 :]])
             resolved[place] = dims.select(wild, total // dims.maximum(rest, 1), size)
     return resolved
@@ -120,7 +120,7 @@ def reverse_axes(g: Builder, x: Value) -> Value:
 @translates("expand", "broadcast_to")
 def expand(g: Builder, x: Value, sizes: Sequence[Dim]) -> Value:
     added = len(sizes) - x.rank
-    kept = (dims.select(_is_wild(new), old, new) for old, new in zip(x.shape, sizes[added:], strict=True))
+    kept = (dims.select(is_wild(new), old, new) for old, new in zip(x.shape, sizes[added:], strict=True))
     return x.expand(*sizes[:added], *kept)
 
 
