@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
-import threading
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -20,15 +18,12 @@ from torchferry.graph import Graph
 from torchferry.options import checked_options
 from torchferry.pipeline import Pipeline, captured
 from torchferry.verify import Verification
-from torchferry.verify.runtime import as_real
+from torchferry.verify.runtime import Runner, Tensors, as_real
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
-    from torchferry.verify.runtime import Runner
-
 _ALIGNMENT = 64  # Bytes. TVM's kernels count on it.
-_SHAPES_KEPT = 16  # TVM keeps freed memory for tensors of the same size. After this many shapes, it is given back.
 
 
 class Compiled:
@@ -49,43 +44,25 @@ class Compiled:
         self.input_names, self.output_names = list(pipeline.input_names), list(pipeline.output_names)
         self.verification: Verification | None = None
         self._executable = tvm.build(self.module, self.target)
-        self._turn = threading.Lock()  # A virtual machine runs one call at a time.
-        self._shapes: set[tuple[torch.Size, ...]] = set()
+        call = pipeline.call
+        flat = [path[0] for path in call.paths if len(path) == 1] == list(call.arguments)
+        self._dtypes = [x.dtype for x in call.tensors] if flat and call.positional == len(call.tensors) else None
 
     def save(self, f: files.Destination) -> None:
         """Write a shared library, weights included, that TVM's runtime loads by itself. This needs a C++ compiler."""
         with files.staged(f) as draft:
-            self._write(draft)
-
-    def _write(self, path: Path) -> None:
-        library = path.with_name("library.tar" if path.suffix == ".tar" else "library.so")
-        try:
-            self._executable.export_library(str(library))
-        except (RuntimeError, ValueError) as error:
-            remedy = "Install a C++ compiler, or save to a .tar file of objects and link those for the target."
-            raise ExportError(f"The library cannot be linked. {remedy}\n{error}") from error
-        library.replace(path)
+            self._backend.save(self._executable, self.module, draft)
 
     @functools.cached_property
-    def _main(self) -> Callable[..., Any]:
-        import tvm
-
+    def _machine(self) -> Callable[[Tensors], Sequence[Any]]:
         if not self._backend.runs_here(self.target):
             raise ExportError(f"This CPU cannot run code for {self.target}. Save the library, and run it there.")
-        return tvm.relax.VirtualMachine(self._executable, tvm.cpu())["main"]
+        return self._backend.machine_of(self._executable)
 
-    def _run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        import tvm
-
-        self._shapes.add(tuple(x.shape for x in inputs))
-        if len(self._shapes) > _SHAPES_KEPT:
-            self._shapes.clear()
-            tvm.get_global_func("vm.builtin.memory_manager.clear")()
+    def _run(self, inputs: Tensors) -> list[torch.Tensor]:
         dense = (as_real(x).cpu().contiguous() for x in inputs)
-        tensors = [tvm.runtime.from_dlpack(x.clone() if x.data_ptr() % _ALIGNMENT else x) for x in dense]
-        with self._turn:
-            results = self._main(*tensors)
-        return [torch.utils.dlpack.from_dlpack(result) for result in results]
+        results = self._machine([x.clone() if x.data_ptr() % _ALIGNMENT else x for x in dense])
+        return list(map(torch.from_dlpack, results))
 
     def runner(self, graph: Graph | None = None) -> Runner:
         """For the verifier. Code for another CPU is stood in for by the same graph, compiled for this one."""
@@ -94,13 +71,19 @@ class Compiled:
         return Compiled(self._pipeline, None, graph or self._graph)._run
 
     def __call__(self, *args: Any, **kwargs: Any) -> list[torch.Tensor]:
-        def as_tensor(_: Any, leaf: Any) -> Any:
-            return torch.from_numpy(np.require(leaf, requirements=["C", "W"])) if isinstance(leaf, np.ndarray) else leaf
-
-        return self._run(self._pipeline.tensors_of("The call", *trees.map_leaves(as_tensor, (args, kwargs))))
+        # To take arguments apart can last longer than a small model runs. The compiled code checks the sizes too.
+        if not kwargs and [isinstance(x, torch.Tensor) and x.dtype for x in args] == self._dtypes:
+            with contextlib.suppress(Exception):  # The long way words the error.
+                return self._run(args)
+        return self._run(self._pipeline.tensors_of("The call", *trees.map_leaves(_as_tensor, (args, kwargs))))
 
     def __repr__(self) -> str:
         return f"<Compiled from {self.input_names} to {self.output_names} for {self.target}>"
+
+
+def _as_tensor(_: trees.Path, leaf: Any) -> Any:
+    is_array = isinstance(leaf, np.ndarray | np.generic) and not isinstance(leaf, float | str)
+    return torch.from_numpy(np.require(leaf, requirements=["C", "W"])) if is_array else leaf
 
 
 def to_tvm(

@@ -36,11 +36,12 @@ def exclusively() -> Iterator[None]:
     """Exports take turns, since torch's export flags are shared by all threads."""
     if getattr(_this_thread, "exporting", False):
         raise ExportError("An export cannot start inside another. Move it out of the model's forward.")
-    with _turn, contextlib.ExitStack() as restore:
+    try:
         _this_thread.exporting = True
-        restore.callback(setattr, _this_thread, "exporting", False)
-        restore.enter_context(young_collections_only())
-        yield
+        with _turn, young_collections_only():
+            yield
+    finally:
+        _this_thread.exporting = False
 
 
 class Product(Protocol):
@@ -58,9 +59,7 @@ class Pipeline:
         self.model, self.call, self.options = model, call, options
         self.input_names = port_names("input_names", options.input_names, call.names, options.output_names)
         self.axes = declare_axes(call, self.input_names, options.dynamic_shapes, options.dynamic_axes)
-        self.extra_inputs = [
-            self.tensors_of(f"verify_inputs[{n}]", args) for n, args in enumerate(options.verify_inputs)
-        ]
+        self._extra_inputs()  # A mistake in them shows now. Capture may yet narrow the axes.
         self.nonempty: list[Symbol] = []
         self.capture()
         if pinned := {symbol for symbol in self.axes.optional if symbol.low == symbol.high}:
@@ -79,14 +78,16 @@ class Pipeline:
         )
         free_earlier_graphs(self.captured.graph.outputs[0].g, self.captured.weights)
         graph = _failing_when_empty(self.captured.graph, self.nonempty) if self.nonempty else self.captured.graph
-        names = port_names(
-            "output_names", options.output_names, _names(self.captured.output_paths, "output"), self.input_names
-        )
+        defaults = [trees.name_of(path, "output") for path in self.captured.output_paths]
+        names = port_names("output_names", options.output_names, defaults, self.input_names)
         ranks = {name: value.rank for name, value in zip(names, graph.outputs, strict=True)}
         self.output_names, self.output_axes = names, label_outputs(options.dynamic_axes, self.input_names, ranks)
         self.graph = optimize(graph, fold_weights=options.do_constant_folding) if options.optimize else graph
         self._write_counts = list(map(torch_private.write_count, self.captured.weights))
         self._settled = not self.captured.conditions
+
+    def _extra_inputs(self) -> list[list[torch.Tensor]]:
+        return [self.tensors_of(f"verify_inputs[{n}]", args) for n, args in enumerate(self.options.verify_inputs)]
 
     def tensors_of(self, label: str, args: Any, kwargs: Any = None) -> list[torch.Tensor]:
         """The tensors of other arguments, checked against what the export declares."""
@@ -95,6 +96,8 @@ class Pipeline:
         for name, tensor, example, shape in zip(
             self.input_names, other.tensors, self.call.tensors, self.axes.shapes, strict=True
         ):
+            if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
+                raise ExportError(f"{label} must give {name!r} as a dense tensor that holds values.")
             if (tensor.dtype, tensor.ndim) != (example.dtype, example.ndim) or not all(
                 _fits(size, actual, sizes) for size, actual in zip(shape, tensor.shape, strict=True)
             ):
@@ -139,7 +142,7 @@ class Pipeline:
         self._settled = True
         if not verify:
             return None
-        found = verifier.verify(self.extra_inputs)
+        found = verifier.verify(self._extra_inputs())
         found.notes += [
             f"When {s.name!r} is 0 the model's result has another form, and running raises an error."
             for s in self.nonempty
@@ -191,8 +194,3 @@ def _failing_when_empty(graph: Graph, symbols: Sequence[Symbol]) -> Graph:
         empty = g.Equal(g.Shape(value).select(0, axis), dims.substitute(size, dict.fromkeys(symbols, 0)))
         first = g.Gather(first.unsqueeze(0), empty.to(DType.int64), axis=0)
     return Graph(graph.inputs, [first, *others], g.root)
-
-
-def _names(paths: Sequence[tuple[Any, ...]], stem: str) -> list[str]:
-    """A name for each tensor from where it stands, such as `batch_mask`, `logits` or `output_1`."""
-    return [trees.name_of(path, stem) for path in paths]

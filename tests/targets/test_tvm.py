@@ -151,6 +151,56 @@ def test_recurrent_layers_over_many_steps(make):
     check(make(4, 3), R(5, 2, 4), R(3000, 1, 4))
 
 
+def test_a_counted_loop_is_one_kernel():
+    def model(x, rows):
+        a, b, kept = x[0], x[0] * 2, x * 0
+        for i in range(len(x) - 1):
+            a, b = b, a.flip(0) + x[rows[i]]
+            kept[i] = a
+        return a, b, kept
+
+    program = check(model, *((R(n, 3), torch.randperm(n)) for n in (4, 1, 2, 9)))
+    assert "R.call_tir(cls.loop" in program.module.script()
+    with pytest.raises(IndexError, match="out of range"):
+        program(R(3, 3), torch.tensor([0, 3, 0]))
+
+
+def test_a_branch_takes_only_the_sizes_that_it_uses():
+    def model(x):
+        for _ in range(6):
+            x = x.sin() if x.sum() > 0 else x.cos()
+        return x
+
+    functions = check(model, R(2), R(5)).module.functions_items()
+    assert {len(f.params[0].ty.values) for name, f in functions if name.name_hint.startswith("if")} == {1}
+
+
+def test_attention_to_a_cache_with_few_queries_or_many():
+    shapes = [[(1, 2, n, 32), (1, 2, keys, 32), (1, 2, keys, 32)] for n, keys in ((3, 5), (1, 70), (8, 9), (9, 70))]
+    check(lambda *qkv: F.scaled_dot_product_attention(*qkv), *(tuple(map(R, three)) for three in shapes))
+
+
+def test_deep_and_wide_graphs():
+    def model(x):
+        wide = torch.cat([x + i for i in range(18)])
+        for _ in range(520):
+            x = x.reshape(-1, 3, 4).transpose(1, 2).reshape(-1, 12)
+        return x, wide
+
+    check(model, R(3, 12), R(2, 12))
+
+
+def test_inputs_and_outputs_at_the_edges():
+    def model(x, same, scalar, unused):
+        return x, x, x - 2 * same, scalar * 2, torch.ones(2), x.shape[0], x.sum(0), x.softmax(0)
+
+    examples = [R(2, 3), R(0, 3), R(3, 5).T, R(1, 3).expand(4, 3), R(9, 9)[::2, 1::3]]
+    names = {"input_names": ['a b/"c"', "ü\n%s", "main", "t"], "dynamic_shapes": [{0: "length %d"}] * 2 + [None] * 2}
+    program = check(model, *((x, x, R(()), R(1)) for x in examples), **names)
+    assert program(*examples[:1] * 2, np.float32(2), R(1))[3] == 4
+    check(lambda: examples[0] * 2, ())
+
+
 def test_branches_and_loops():
     def model(x):
         y = x * 2
@@ -219,13 +269,45 @@ def test_the_call_takes_numpy_and_refuses_what_does_not_fit():
     for wrong in (R(2, 4), R(3), R(2, 3).double()):
         with pytest.raises(ExportError, match=r"takes torch\.float32"):
             program(wrong)
+    with pytest.raises(ExportError, match="dense tensor"):
+        program(R(2, 3).to_sparse())
 
 
 def test_what_cannot_be_compiled_names_the_line():
     with pytest.raises(ExportError, match=r"(?s)test_tvm\.py:\d+.*rand_like.*no random numbers"):
         torchferry.to_tvm(lambda x: x + torch.rand_like(x), R(2))
-    with pytest.raises(ExportError, match="for CPUs"):
-        torchferry.to_tvm(torch.relu, R(2), target="c")
+
+
+@pytest.mark.parametrize(
+    ("target", "cause"),
+    [
+        ("c", "for CPUs"),
+        ({"kind": "llvm", "mcpu": "haswel"}, "no CPU 'haswel'"),
+        ({"kind": "llvm", "mtriple": "nonsense"}, "for 'nonsense'"),
+        ('{"kind":' + "[" * 60_000, "may have 2000"),
+    ],
+    ids=lambda x: str(x)[:20],
+)
+def test_a_wrong_target(target, cause):
+    with pytest.raises(ExportError, match=cause):
+        torchferry.to_tvm(torch.relu, R(2), target=target)
+
+
+def test_a_failed_write_leaves_the_old_library(tmp_path, monkeypatch):
+    resource = pytest.importorskip("resource")
+    program, path = check(nn.Linear(500, 500), R(2, 500)), tmp_path / "m.so"
+    path.write_text("old")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (900_000, limits[1]))
+    try:
+        with pytest.raises(ExportError, match=r"Cannot write.*too large"):
+            program.save(path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    monkeypatch.setenv("CXX", str(tmp_path / "missing"))
+    with pytest.raises(ExportError, match=r"No C\+\+ compiler"):
+        program.save(path)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
 
 
 def test_custom_translations():

@@ -67,7 +67,8 @@ class Emitter:
         self.module = relax.BlockBuilder()
         self.frame = Frame()
         self.tensors: dict[Value, Tensor] = {}
-        self.constants: dict[Any, Storage] = {}
+        self.weight_bytes = 0
+        self._constants: dict[Any, Storage] = {}
         self._unchecked: list[tuple[Dim, str, str]] = []
         self._fresh: set[Storage] = set()
         self._open: Kernel | None = None
@@ -199,9 +200,11 @@ class Emitter:
 
         @functools.cache
         def read() -> Any:
-            return relax.const(tvm.runtime.tensor(np.ravel(compute()).view(ex.held_as(dtype))))
+            array = np.ravel(compute()).view(ex.held_as(dtype))
+            self.weight_bytes += array.nbytes
+            return relax.const(tvm.runtime.tensor(array))
 
-        return self.constants.setdefault(key, Storage(dtype, read))
+        return self._constants.setdefault(key, Storage(dtype, read))
 
     def handle(self, storage: Storage) -> Any:
         return storage.read() if storage.read else self.frame.handles[storage]

@@ -20,12 +20,18 @@ def held_as(dtype: DType) -> str:
     return {DType.bool: "uint8", DType.bfloat16: "uint16"}.get(dtype, dtype.name)
 
 
+def type_of(x: Expression) -> tuple[str, int]:
+    """The element type, and the number of lanes."""
+    element, _, lanes = str(x.ty.dtype).partition("x")
+    return element, int(lanes or 1)
+
+
 def lanes_of(x: Expression) -> int:
-    return int(str(x.ty.dtype).partition("x")[2] or 1)
+    return type_of(x)[1]
 
 
 def element_of(x: Expression) -> str:
-    return str(x.ty.dtype).partition("x")[0]
+    return type_of(x)[0]
 
 
 def vector_type(element: str, lanes: int) -> str:
@@ -51,9 +57,10 @@ def spread(x: Expression, lanes: int) -> Expression:
 
 def matched(*operands: Any) -> list[Expression]:
     """The operands with equally many lanes. A Python number takes the type of the last expression."""
-    given = [x for x in operands if not isinstance(x, int | float)]
-    element, lanes = element_of(given[-1]), max(map(lanes_of, given))
-    return [spread(number(x, element) if isinstance(x, int | float) else x, lanes) for x in operands]
+    types = {place: type_of(x) for place, x in enumerate(operands) if not isinstance(x, int | float)}
+    element, lanes = types[max(types)][0], max(count for _, count in types.values())
+    given = [(x, types[place][1]) if place in types else (number(x, element), 1) for place, x in enumerate(operands)]
+    return [x if count == lanes else tirx.Broadcast(x, lanes) for x, count in given]
 
 
 def _matching(node: Callable[..., Expression]) -> Callable[..., Expression]:

@@ -20,6 +20,7 @@ from torchferry.targets.tvm.expressions import Expression
 
 Index: TypeAlias = tuple[Dim, ...]
 _WORTH_THREADS = 2**15  # Elements. Below this, waking the threads takes longer than the work.
+_STAYS_ON_STACK = {"disable_lower_builtin": ex.number(1, "int32")}
 _TYPICAL_SIZE = 32  # What a dynamic size counts as, where only speed depends on it.
 
 
@@ -89,6 +90,7 @@ class Kernel:
         self.symbols: dict[Symbol, Any] = {}
         self._locals: dict[Storage, Any] = {}
         self._blocks = [_Block()]
+        self._sizes: dict[Dim, Expression] = {}
         self._atoms: dict[Atom, tuple[Expression, int]] = {}  # With the depth of the block that defines each.
 
     def function(self) -> tuple[Any, list[Storage]]:
@@ -107,10 +109,10 @@ class Kernel:
 
         TVM would inline a bound variable into each use to analyse it, which takes time exponential in a chain's length.
         """
-        if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm) or ex.element_of(value) == "bool":
+        element, lanes = ex.type_of(value)
+        if isinstance(value, tirx.Var | tirx.IntImm | tirx.FloatImm) or element == "bool":
             return value
-        lanes = ex.lanes_of(value)
-        cell, whole = self._on_stack(ex.element_of(value), lanes, depth), [_lanes(lanes)]
+        cell, whole = self._on_stack(element, lanes, depth), [_lanes(lanes)]
         self._blocks[depth].statements.append(tirx.BufferStore(cell, value, whole))
         return tirx.BufferLoad(cell, whole)
 
@@ -122,7 +124,9 @@ class Kernel:
         return value
 
     def size(self, size: Dim) -> Expression:
-        return ex.size_expression(size, lambda atom: self._atom(atom)[0])
+        if size not in self._sizes:
+            self._sizes[size] = ex.size_expression(size, lambda atom: self._atom(atom)[0])
+        return self._sizes[size]
 
     def _atom(self, atom: Atom) -> tuple[Expression, int]:
         """Each is computed in the outermost block that can."""
@@ -155,9 +159,7 @@ class Kernel:
 
     def _on_stack(self, element: str, count: int, depth: int = -1) -> Any:
         buffer = tirx.decl_buffer([count], element, "v", layout=None)
-        self._blocks[depth].statements.append(
-            tirx.AllocBuffer(buffer, {"disable_lower_builtin": ex.number(1, "int32")})
-        )
+        self._blocks[depth].statements.append(tirx.AllocBuffer(buffer, _STAYS_ON_STACK))
         return buffer
 
     def _buffer(self, storage: Storage) -> Any:

@@ -24,6 +24,7 @@ from torchferry.targets.tvm.emitter import PRIMITIVES
 # These compute nothing, so they take 16-bit floats as they are. Other operators run between casts to float32.
 _MOVING = ("Reshape", "Transpose", "Expand", "Slice", "Concat", "Pad", "Gather", "GatherElements", "Where")
 _ANY_DTYPE = (*_MOVING, "Squeeze", "Unsqueeze", "Flatten", "Identity", "Split", "Cast", "BitCast", "If", "Loop")
+_MOST_PARTS = 16
 _FEW_ROWS = 8  # Up to this many, as in a step of decoding, packing the other operand takes longer than the product.
 
 
@@ -32,6 +33,12 @@ def convolve(x: Value, matrix: Value, *, kernel_shape: Shape, strides: Shape, di
     """Ours: Conv without padding or bias, whose weights are [group, tap and input channel, output channel]."""
     window = Window(kernel_shape, strides, [0] * 2 * len(strides), dilations)
     return Type(x.dtype, (x.shape[0], matrix.shape[0] * matrix.shape[2], *window.counts(x.shape[2:])))
+
+
+@shape_rule("PackedMatMul")
+def packed(a: Value, b: Value) -> Type:
+    """Ours: MatMul that packs `b`, however few rows `a` has. Both have the same batch axes."""
+    return Type(a.dtype, (*a.shape[:-1], b.shape[-1]))
 
 
 @shape_rule("Depthwise")
@@ -65,6 +72,8 @@ class _Lowerer(Lowerer):
         op, inputs = node.op, node.inputs
         if op == "Missing":
             raise node.attrs["problem"]
+        if op == "SplitToSequence":
+            raise Unsupported("A compiled program cannot return a list of dynamic length.", "Return torch.cat of it.")
         if op in RANDOM:
             raise Unsupported("TVM's runtime has no random numbers.", "Draw them outside, and pass them as an input.")
         if op not in _ANY_DTYPE and any(x and x.dtype.wide is not x.dtype for x in inputs):
@@ -108,11 +117,26 @@ def _matmul(g: Lowerer, a: Value, b: Value) -> Value | None:
         return (a.unsqueeze(0) @ b).squeeze(-1 if b.rank == 1 else -2)
     if b.rank == 1:
         return (a @ b.unsqueeze(1)).squeeze(-1)
-    if b.static or a.shape[:-2] != b.shape[:-2] or dims.le(a.shape[-2], _FEW_ROWS) != 1:
+    if b.static or a.shape[:-2] != b.shape[:-2]:
         return None
-    if b.node.op == "Transpose" and b.node.attrs["perm"][-1] != b.rank - 1:
-        return g.ReduceSum(a.unsqueeze(-2) * b.swap().unsqueeze(-3), axes=[a.rank], keepdims=0)
-    return g.ReduceSum(a.unsqueeze(-1) * b.unsqueeze(-3), axes=[a.rank - 1], keepdims=0)
+    few, transposed = (
+        dims.le(a.shape[-2], _FEW_ROWS),
+        b.node.op == "Transpose" and b.node.attrs["perm"][-1] != b.rank - 1,
+    )
+
+    def unpacked() -> Value:
+        if transposed:
+            return g.ReduceSum(a.unsqueeze(-2) * b.swap().unsqueeze(-3), axes=[a.rank], keepdims=0)
+        return g.ReduceSum(a.unsqueeze(-1) * b.unsqueeze(-3), axes=[a.rank - 1], keepdims=0)
+
+    if few == 1:
+        return unpacked()
+    # Few rows matter only if the columns can then be many, as with a cache of keys.
+    if few == 0 or not transposed or dims.symbols_of(b.shape[-1]) <= dims.symbols_of(a.shape[-2]):
+        return None
+    return g.branch(
+        g.tensor(few, DType.bool), g.subgraph(lambda: [unpacked()]), g.subgraph(lambda: [g.PackedMatMul(a, b)])
+    )[0]
 
 
 def _gemm(
@@ -167,6 +191,15 @@ def _split(g: Lowerer, x: Value, *, axis: int, split: Shape) -> list[Value]:
     return [x.slice(axis, sum(split[:i]), sum(split[: i + 1])) for i in range(len(split))]
 
 
+def _concat(g: Lowerer, *parts: Value, axis: int) -> Value | None:
+    """The time that LLVM takes grows faster than a kernel's length, and equal groups share a kernel."""
+    if len(parts) <= _MOST_PARTS:
+        return None
+    return g.Concat(
+        *(g.Concat(*parts[i : i + _MOST_PARTS], axis=axis) for i in range(0, len(parts), _MOST_PARTS)), axis=axis
+    )
+
+
 def _power(g: Lowerer, a: Value, b: Value) -> Value | None:
     small = {2: lambda: a * a, 3: lambda: a * a * a}
     return small[b.scalar]() if b.scalar in small and b.rank <= a.rank else None
@@ -202,6 +235,7 @@ _FORMS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["ArgMax", "ArgMin"], _arg_extreme),
     "BatchNormalization": _batch_norm,
     "Compress": lambda g, x, mask, axis: g.Gather(x, _places(mask), axis=axis),
+    "Concat": _concat,
     "Conv": _conv,
     "DequantizeLinear": _dequantize,
     "Gemm": _gemm,

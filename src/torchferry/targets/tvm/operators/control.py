@@ -13,8 +13,8 @@ from torchferry.graph import Dim, DType, Graph, Node, Shape, Value, dims
 from torchferry.graph.ir import Type, serials
 from torchferry.targets.tvm import expressions as ex
 from torchferry.targets.tvm.emitter import Emitter, emits
-from torchferry.targets.tvm.kernel import Storage, ravel
-from torchferry.targets.tvm.tensors import Tensor, of_size, plain, stored, uniform
+from torchferry.targets.tvm.kernel import Kernel, Storage, ravel
+from torchferry.targets.tvm.tensors import Tensor, of_size, plain, probe, stored, uniform
 
 _LEVELS = 48
 _MOST_INLINED = 128  # Nodes. A longer body hides the cost of its calls, and gains by sharing equal kernels.
@@ -67,19 +67,30 @@ def _as(e: Emitter, values: Sequence[Value], tensors: Sequence[Tensor]) -> list[
 class _Function:
     """A subgraph as a function of its own. TVM's planner of memory mixes up the tensors of nested blocks.
 
-    It takes a shape with every size that is known around it, the tensors that it reads from there, and then `own`.
+    It takes a shape with the sizes that it uses from around it, the tensors that it reads from there, and then `own`.
     """
 
-    def __init__(self, e: Emitter, name: str, read: Sequence[Tensor], own: Sequence[Any], result: Any) -> None:
-        memories = (e.cheap(tensor).memory for tensor in read)
-        storages = dict.fromkeys(memory[0] for memory in memories if memory and not memory[0].read)
+    def __init__(self, e: Emitter, graph: Graph, own: Sequence[Any], result: Any, *others: Tensor) -> None:
+        """`others` are read besides what the graph captures."""
+        read = [e.cheap(x) for x in (*map(e.tensors.__getitem__, graph.captured), *others)]
+        values: list[Value | Tensor] = [
+            *e.node.outputs,
+            *graph.inputs,
+            *(x for node in graph.walk() for x in node.outputs),
+            *read,
+        ]
+        trial = Kernel(e.processor, e.frame.aliases, {})  # It is never built, and only notes what is used.
+        for tensor in read:
+            tensor.at(trial, probe(tensor.shape))
+        for size in dict.fromkeys(size for x in values for size in x.shape):
+            trial.size(size)
         self.e, self.result = e, result
-        self.variables = {symbol: tirx.Var(symbol.name or "n", "int64") for symbol in e.frame.variables}
-        self.handles = {storage: relax.Var("outer", _flat(storage.dtype)) for storage in storages}
+        self.variables = {s: tirx.Var(s.name or "n", "int64") for s in trial.symbols if s in e.frame.variables}
+        self.handles = {s: relax.Var("outer", _flat(s.dtype)) for s in trial.buffers if not s.read}
         sizes = relax.Var("sizes", relax.ShapeType(list(self.variables.values())))
         self.parameters = [sizes, *self.handles.values(), *own]
         declaration = relax.Function.create_empty(self.parameters, result, is_pure=False)
-        self.name = e.module.add_func(declaration.with_attr("serial", next(serials)), name)
+        self.name = e.module.add_func(declaration.with_attr("serial", next(serials)), e.node.op.lower())
 
     def define(self, body: Callable[[], Any]) -> None:
         with self.e.nested() as frame:
@@ -107,7 +118,7 @@ def branch(e: Emitter, condition: Tensor, *, then_branch: Graph, else_branch: Gr
     border = _Border(e, e.node.outputs)
 
     def side(graph: Graph) -> _Function:
-        function = _Function(e, "branch", [e.tensors[value] for value in graph.captured], [], border.type)
+        function = _Function(e, graph, [], border.type)
         function.define(lambda: border.send(e.run(graph)))
         return function
 
@@ -141,7 +152,7 @@ def loop(e: Emitter, limit: Tensor | None, proceed: Tensor | None, *state: Tenso
     border = _Border(e, types)
 
     def parcel(go: Tensor, count: Dim, rest: Sequence[Tensor]) -> Any:
-        def formula(k: Any, _: Any) -> Any:
+        def formula(k: Kernel, _: Any) -> Any:
             wanted = go.at(k, (0,) * go.rank)
             return ex.select(ex.lt(k.size(count), limit.at(k, ())), wanted, 0) if limit else wanted
 
@@ -165,8 +176,8 @@ def loop(e: Emitter, limit: Tensor | None, proceed: Tensor | None, *state: Tenso
         return _either(e, level > 0, lambda: function(lower, function(lower, after)), lambda: after)
 
     level, given = tirx.Var("level", "int64"), relax.Var("state", border.type)
-    read = [e.tensors[value] for value in body.captured] + ([limit] if limit else [])
-    function = _Function(e, "loop", read, [relax.Var("levels", relax.ShapeType([level])), given], border.type)
+    parameters = [relax.Var("levels", relax.ShapeType([level])), given]
+    function = _Function(e, body, parameters, border.type, *filter(None, [limit]))
     function.define(
         lambda: _either(e, e.view(e.bind(relax.TupleGetItem(given, 1)), (), "bool"), subtree, lambda: given)
     )

@@ -196,7 +196,7 @@ def _strided(e: Emitter, x: Tensor, axes: range) -> Tensor:
     return x if x.is_strided(axes) else e.store(x, x.order)
 
 
-@emits("MatMul")
+@emits("MatMul", "PackedMatMul")
 def matmul(e: Emitter, a: Tensor, b: Tensor) -> Tensor:
     """Both have at least two axes. The axes on which `b` is broadcast count as more rows."""
     a, shape = _strided(e, a, range(a.rank - 1, a.rank)), e.shape
