@@ -155,8 +155,8 @@ def test_a_counted_loop_is_one_kernel():
     def model(x, rows):
         a, b, kept = x[0], x[0] * 2, x * 0
         for i in range(len(x) - 1):
-            a, b = b, a.flip(0) + x[rows[i]]
-            kept[i] = a
+            a, b = b, a.flip(0) + x[rows[i][None]][0]
+            kept = kept + a * i
         return a, b, kept
 
     program = check(model, *((R(n, 3), torch.randperm(n)) for n in (4, 1, 2, 9)))

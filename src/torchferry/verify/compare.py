@@ -91,7 +91,7 @@ def largest_error(got: torch.Tensor, want: torch.Tensor) -> float:
 
 
 def _pieces(x: torch.Tensor) -> Sequence[torch.Tensor]:
-    return x.flatten().split(_PIECE) if x.numel() else ()
+    return x.flatten().split(_PIECE) if x.numel() > _PIECE else [x] * (x.numel() > 0)
 
 
 def _wide(x: torch.Tensor) -> torch.Tensor:

@@ -54,14 +54,17 @@ class Session:
         self._session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
     def run(self, inputs: Mapping[str, torch.Tensor]) -> list[torch.Tensor]:
-        tensors = {name: as_real(tensor).cpu().contiguous() for name, tensor in inputs.items()}
-        arrays = {
-            name: (x.view(torch.int16) if x.dtype is torch.bfloat16 else x).numpy() for name, x in tensors.items()
-        }
-        feeds = {name: self._wrap(arrays[name], int(dtype_of(x.dtype))) for name, x in tensors.items()}
+        binding = self._session.io_binding()  # A plain run takes time quadratic in the number of inputs.
+        tensors = [as_real(x).cpu().contiguous() for x in inputs.values()]
+        arrays = [(x.view(torch.int16) if x.dtype is torch.bfloat16 else x).numpy() for x in tensors]
+        for name, x, array in zip(inputs, tensors, arrays, strict=True):
+            binding.bind_ortvalue_input(name, self._wrap(array, int(dtype_of(x.dtype))))
+        for port in self._session.get_outputs():
+            binding.bind_output(port.name)
+        self._session.run_with_iobinding(binding)
         if any(port.type.startswith("seq") for port in self._session.get_outputs()):
-            return tree_map(torch.from_numpy, self._session.run(None, feeds))
-        return [_tensor(result) for result in self._session.run_with_ort_values(None, feeds)]
+            return tree_map(torch.from_numpy, binding.copy_outputs_to_cpu())
+        return list(map(_tensor, binding.get_outputs()))
 
 
 def session_of(path: Path, foreign: Sequence[Foreign], libraries: Sequence[str | os.PathLike[str]]) -> Session:

@@ -249,6 +249,7 @@ class Emitter:
         """Write a kernel, and call it. Equal kernels are compiled once. One begun inside another is part of that."""
         self.flush()
         if k := self._open:
+            k.aliases = self.frame.aliases
             k.outputs |= {storage: dims.maximum(dims.prod(shape), 0) for storage, shape in outputs}
             with k.block():
                 yield k

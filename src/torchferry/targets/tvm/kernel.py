@@ -85,7 +85,7 @@ class Kernel:
 
     def __init__(self, processor: Processor, aliases: Mapping[Symbol, Dim], outputs: dict[Storage, Dim]) -> None:
         """`outputs` has the length of each."""
-        self.processor, self._aliases, self.outputs = processor, aliases, outputs
+        self.processor, self.aliases, self.outputs = processor, aliases, outputs
         self.buffers: dict[Storage, Any] = {}
         self.symbols: dict[Symbol, Any] = {}
         self._locals: dict[Storage, Any] = {}
@@ -131,11 +131,11 @@ class Kernel:
     def _atom(self, atom: Atom) -> tuple[Expression, int]:
         """Each is computed in the outermost block that can."""
         if atom not in self._atoms:
-            if isinstance(atom, Symbol) and atom not in self._aliases:
+            if isinstance(atom, Symbol) and atom not in self.aliases:
                 self.symbols[atom] = tirx.Var(atom.name or "n", "int64")
                 self._atoms[atom] = self.symbols[atom], 0
                 return self._atoms[atom]
-            parts = atom.args if isinstance(atom, Call) else (self._aliases[atom],)  # type: ignore[index]
+            parts = atom.args if isinstance(atom, Call) else (self.aliases[atom],)  # type: ignore[index]
             args = list(map(self.size, parts))
             depth = max((self._atom(a)[1] for part in parts if isinstance(part, Expr) for a in part.atoms()), default=0)
             value = ex.call_expression(atom, args) if isinstance(atom, Call) else args[0]

@@ -204,7 +204,7 @@ def _is_plain(e: Emitter, loop: Node) -> bool:
     return (
         all(go is None or go is body.inputs[1] or go.scalar for go in (proceed, body.outputs[0]))
         and len(body.nodes) <= _MOST_INLINED
-        and not any(node.subgraphs() or node.op == "AsSize" for node in body.nodes)
+        and not any(node.subgraphs() or (node.op == "AsSize" and node.inputs != body.inputs[:1]) for node in body.nodes)
         and not any(e.unknown(size) for value in values for size in value.shape)
     )
 
