@@ -4,7 +4,7 @@ import onnx
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import check, exported, operators
+from harness import check, exported, operators, run
 
 from torchferry import ExportError
 from torchferry.targets.onnx import OPSETS
@@ -54,3 +54,23 @@ def test_pooling_of_no_channels(size):
 def test_each_opset_has_the_lowest_ir_version_that_holds_it(opset):
     proto = exported(torch.nn.Linear(2, 3), (torch.randn(1, 2),), opset_version=opset)
     assert proto.ir_version == onnx.helper.find_min_ir_version_for(proto.opset_import)
+
+
+@pytest.mark.parametrize("opset", [9, 13])
+def test_an_old_reshape_of_an_empty_input_is_right_or_fails(opset):
+    def model(x):
+        return x.flatten(0, 1).softmax(1).reshape(x.shape)
+
+    proto = check(model, torch.randn(2, 3, 4), torch.randn(0, 5, 4), torch.randn(5, 0, 4), opset=opset, optimize=False)
+    with pytest.raises(Exception, match="Reshape"):
+        run(proto, (torch.randn(0, 0, 4),))
+
+
+@pytest.mark.parametrize("layer", [torch.nn.LSTM, torch.nn.GRU])
+def test_a_recurrent_layer_on_a_slice_that_is_empty(layer):
+    rnn = layer(4, 3)
+    check(lambda x: rnn(x[:, 1:]), torch.randn(2, 3, 4), torch.randn(2, 1, 4))
+
+
+def test_a_norm_of_a_slice_that_is_empty():
+    check(lambda x: F.instance_norm(x[:, :, 2:].sin()), torch.randn(2, 3, 5, 4), torch.randn(2, 3, 2, 4))

@@ -19,6 +19,16 @@ def constant_target(x: Value, shape: Shape) -> Shape | None:
     return tuple(target) if zeros_copy and dims.is_static(target) else None
 
 
+def zeros_that_miscopy(x: Value, shape: Shape) -> list[int]:
+    """The axes of a Reshape target that may be 0 when that axis of `x` is not. Such a 0 copies the size in `x`."""
+    before, filled = (*x.shape, *[1] * len(shape)), dims.minimum(dims.prod(shape), 1)
+    return [
+        axis
+        for axis, (old, size) in enumerate(zip(before, shape, strict=False))
+        if not dims.nonnegative(size - 1) and old not in (0, filled) and (size == 0 or old % size != 0)
+    ]
+
+
 def axis_groups(before: Shape, after: Shape) -> list[tuple[range, range]] | None:
     """The shortest runs of axes that a reshape turns into each other. A lone axis of 1 pairs with no axis."""
     if 0 in before:

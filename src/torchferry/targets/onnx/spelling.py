@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torchferry.errors import Unsupported
 from torchferry.graph import DType, Node, Value, dims
 from torchferry.graph.dims import Expr, Shape
-from torchferry.graph.reshaping import constant_target
+from torchferry.graph.reshaping import constant_target, zeros_that_miscopy
 from torchferry.targets.onnx.foreign import foreign_schema
 from torchferry.targets.onnx.schemas import Schema, schema_of
 
@@ -55,8 +55,12 @@ def _dtype_of(parameter: str, node: Node, schema: Schema) -> DType:
 def _reshape(opset: int, node: Node, shape: Shape) -> Attributes:
     if (target := constant_target(node.needs()[0], shape)) is not None:
         return {"shape": target}
-    may_be_zero = not all(dims.nonnegative(size - 1) for size in shape)
-    return {"shape": shape, "allowzero": 1} if may_be_zero and opset >= 14 else {"shape": shape}
+    if opset >= 14:
+        may_be_zero = not all(dims.nonnegative(size - 1) for size in shape)
+        return {"shape": shape, "allowzero": 1} if may_be_zero else {"shape": shape}
+    # As -1, one such 0 comes out right. With a second 0 the run fails, where it would give a wrong shape.
+    unsafe = zeros_that_miscopy(node.needs()[0], shape)
+    return {"shape": tuple(size - dims.eq(size, 0) if axis in unsafe else size for axis, size in enumerate(shape))}
 
 
 def _expand(opset: int, node: Node, shape: Shape) -> Attributes:

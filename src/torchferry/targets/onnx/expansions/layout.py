@@ -6,43 +6,8 @@ import itertools
 
 from torchferry.graph import Dim, DType, Shape, Value, dims
 from torchferry.graph.indices import resized, without_edges
-from torchferry.graph.reshaping import constant_target
 from torchferry.graph.shapes.layout import slice_bounds
 from torchferry.targets.onnx.lowerer import Lowerer, emulates, expands
-
-
-def _needs_empty_input(size: Dim) -> bool:
-    """Whether a size is 0 only if an input axis is. No nodes are spent on that case; see docs/limits.md."""
-    filled = {s: dims.Symbol(s.name, 1, s.high).expr for s in dims.symbols_of(size) if s.name and s.low == 0}
-    return dims.nonnegative(dims.substitute(size, filled) - 1)
-
-
-@expands("Reshape", below=14)
-def reshape_to_empty(g: Lowerer, x: Value, *, shape: Shape) -> Value | None:
-    """Before `allowzero`, a 0 in the target copies the input's size, so that must be 0 too."""
-    count = dims.prod(shape)
-    filled = dims.minimum(count, 1)
-
-    def copies_wrongly(axis: int) -> bool:
-        size, old = shape[axis], x.shape[axis] if axis < x.rank else 1
-        return not _needs_empty_input(size) and old != filled and old % size != 0
-
-    if constant_target(x, shape) is not None:
-        return None
-    if count == 0:
-        return g.full(shape, 0, x.dtype)
-    if not any(map(copies_wrongly, range(len(shape)))):
-        return None
-    # Go by way of a shape whose every size is 0 when there are no elements.
-    flat = g.shaped(g.Flatten(x, axis=0), (1, count)).squeeze(0)
-    return flat.expand(*[filled] * (len(shape) - 1), count).reshape(*shape)
-
-
-@expands("Expand")
-def expand_to_empty(g: Lowerer, x: Value, *, shape: Shape) -> Value | None:
-    """ONNX Runtime drops an Expand whose fixed sizes are all below 2, even one that turns 1 into 0."""
-    emptied = [axis for axis in range(-x.rank, 0) if shape[axis] == 0 != x.shape[axis]]
-    return x.slice(emptied[0], 0, 0).expand(*shape) if emptied else None
 
 
 @expands("Slice", below=10)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchferry.graph import Value
+from torchferry.targets.onnx.expansions.empty import may_vanish
 from torchferry.targets.onnx.lowerer import Lowerer, emulates, expands
 
 
@@ -32,7 +33,10 @@ def rms_norm(g: Lowerer, x: Value, scale: Value, *, axis: int, epsilon: float) -
     return _unit_scale(g, x, axis, epsilon, centre=False) * scale
 
 
-@emulates("InstanceNormalization")
-def instance_norm(g: Lowerer, x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value:
+@expands("InstanceNormalization")
+def instance_norm(g: Lowerer, x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value | None:
+    """ONNX Runtime's kernel crashes on channels that have no elements."""
+    if g.has_kernel and not any(map(may_vanish, x.shape[2:])):
+        return None
     spatial = range(1, x.rank - 1)
     return _unit_scale(g, x, 2, epsilon, centre=True) * scale.unsqueeze(*spatial) + bias.unsqueeze(*spatial)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from torchferry.graph import Dim, DType, Value, dims
-from torchferry.graph.indices import cropped
 from torchferry.targets.onnx.lowerer import Lowerer, expands
 
 
@@ -16,19 +15,6 @@ def pack(g: Lowerer, x: Value, lengths: Value, *, total: Dim) -> tuple[Value, Va
     count = x.shape[0] * x.shape[1]
     data = g.Compress(x.reshape(count, *x.shape[2:]), within.reshape(count), axis=0)
     return data, g.ReduceSum(within.to(DType.int64), axes=[1], keepdims=0)
-
-
-@expands("GRU", "LSTM")
-def never_empty(g: Lowerer, *inputs: Any, **attrs: Any) -> list[Value] | None:
-    """ONNX Runtime aborts the process on an empty batch. One that depends on data, such as detections, gets a row."""
-    batch, count = inputs[0].shape[1], len(g.node.outputs)
-    if dims.nonnegative(batch - 1) or (batch != 0 and all(symbol.name for symbol in dims.symbols_of(batch))):
-        return None
-    if len(inputs) > 4 and inputs[4]:  # A packed batch is never empty.
-        return None
-    pads = [0, 0, 0, 0, dims.maximum(batch, 1) - batch, 0]
-    padded = [g.Pad(x, pads=pads) if x and place in (0, 5, 6) else x for place, x in enumerate(inputs)]
-    return [cropped(y, y.rank - 2, batch) for y in g.emit(g.node.op, *padded, **attrs, outputs=count)]
 
 
 def _next_state(op: str, fed: Value, fed_back: Value, state: Sequence[Value], activation: str) -> list[Value]:

@@ -116,8 +116,6 @@ def average_pool(g: Lowerer, x: Value, *, count_include_pad: int, **attrs: Any) 
     return g.AveragePool(x, **floored._asdict(), count_include_pad=1) * (dims.prod(window.kernel_shape) / divisors)
 
 
-@expands("GlobalAveragePool")
-def global_average_pool(g: Lowerer, x: Value) -> Value | None:
-    if g.has_kernel and 0 not in x.shape[2:]:
-        return None
+@emulates("GlobalAveragePool")
+def global_average_pool(g: Lowerer, x: Value) -> Value:
     return g.ReduceSum(x, axes=range(2, x.rank), keepdims=1) / dims.prod(x.shape[2:])
