@@ -11,6 +11,7 @@ import shutil
 import signal
 import tempfile
 import warnings
+from unittest import mock
 
 import onnx
 import pytest
@@ -181,6 +182,18 @@ def test_files_that_belong_together_are_replaced_together(tmp_path, models, pair
             if stop:
                 raise KeyboardInterrupt
         assert [which(path, models) for path in paths] == [n - stop] * 2 and len(names(tmp_path)) == 2 + 2 * pair
+
+
+def test_no_file_is_replaced_until_there_is_room_for_all(tmp_path, models, monkeypatch):
+    paths = [tmp_path / "a.onnx", tmp_path / "b.onnx"]
+    for path in paths:
+        torchferry.export(models[0], X, path, external_data=True, verify=False)
+    copiers = [shutil.copyfile, mock.Mock(side_effect=OSError(errno.ENOSPC, "No space left"))]
+    monkeypatch.setattr(shutil, "copyfile", lambda *paths: copiers.pop(0)(*paths))
+    with pytest.raises(torchferry.ExportError, match="No space left"), contextlib.ExitStack() as held:
+        for path in paths:
+            torchferry.export(models[1], X, files.Together(path, held), external_data=True, verify=False)
+    assert [which(path, models) for path in paths] == [0, 0] and len(names(tmp_path)) == 4
 
 
 def test_a_read_only_folder(models):

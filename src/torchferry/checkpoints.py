@@ -85,7 +85,7 @@ def unpickled(source: Path | IO[bytes], label: str, mmap: bool = False) -> Any:
 
 def _contents(path: Path) -> Any:
     """The tensors are mapped, so they take memory only as they are read."""
-    if os.path.isdir(path) or path.suffix in (".json", ".safetensors") or is_safetensors(path):
+    if os.path.isdir(path) or path.suffix.lower() in (".json", ".safetensors") or is_safetensors(path):
         return read_safetensors(path)
     if kind := program_kind(archive := members(path)):
         raise ExportError(f"{str(path)!r} is a whole {kind} model and not weights. Export that model itself.")

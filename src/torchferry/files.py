@@ -84,29 +84,28 @@ def scratch(beside: Path | None = None) -> Iterator[Path]:
 @contextlib.contextmanager
 def staged(destination: Destination, redirect: Redirect | None = None) -> Iterator[Path]:
     """Yield a path in a new folder. If no error comes, what was written there goes to the destination."""
+    path = path_of(destination)
     with contextlib.ExitStack() as stack:
-        yield stack.enter_context(_staged(destination, redirect))
+        stack.enter_context(_writing(repr(str(path)) if path else f"a draft of the model in {tempfile.gettempdir()!r}"))
+        draft = stack.enter_context(scratch(path)) / (path.name if path else "model.onnx")
+        yield draft
+        if path:
+            stack.enter_context(_committing(draft, path, redirect))
+        elif destination is not None:
+            _copy(draft, destination)
         if isinstance(destination, Together):
             destination.held.push(stack.pop_all())
 
 
 @contextlib.contextmanager
-def _staged(destination: Destination, redirect: Redirect | None) -> Iterator[Path]:
-    path = path_of(destination)
-    what = repr(str(path)) if path else f"a draft of the model in {tempfile.gettempdir()!r}"
+def _writing(what: str) -> Iterator[None]:
     try:
-        with scratch(path) as folder:
-            draft = folder / (path.name if path else "model.onnx")
-            yield draft
-            if path:
-                _commit(draft, path, redirect)
-            elif destination is not None:
-                what = "the model to f"
-                _copy(draft, destination)
+        yield
     except OSError as error:
         raise ExportError(f"Cannot write {what}: {error.strerror or error}.") from error
 
 
+@_writing("the model to f")
 def _copy(draft: Path, file: Any) -> None:
     with draft.open("rb") as source:
         while piece := source.read(2**20):
@@ -116,8 +115,9 @@ def _copy(draft: Path, file: Any) -> None:
     getattr(file, "flush", lambda: None)()
 
 
-def _commit(draft: Path, path: Path, redirect: Redirect | None) -> None:
-    """After each of these renames the model at `path` opens, and reads its own weights."""
+@contextlib.contextmanager
+def _committing(draft: Path, path: Path, redirect: Redirect | None) -> Iterator[None]:
+    """Prepare, and rename at the block's end. After each rename the model at `path` opens with its own weights."""
     moves = [(file, path.with_name(file.name)) for file in sorted(draft.parent.iterdir(), key=draft.__eq__)]
     for _, target in moves:
         if target.is_dir():
@@ -134,6 +134,7 @@ def _commit(draft: Path, path: Path, redirect: Redirect | None) -> None:
     for file, target in moves:
         if target.exists():
             shutil.copymode(target, file)
+    yield
     with _locked(path.parent, _LONGEST_WAIT) as alone:
         stale = redirect and not paired and _refers(path, data_file(path).name, only_ours=True)
         for file, target in moves:

@@ -64,11 +64,13 @@ def _shards(path: Path) -> list[Path]:
         if found := _shards(indexes[0]) if indexes else sorted(path.glob("*.safetensors")):
             return found
         raise ExportError(f"{str(path)!r} holds no .safetensors file.")
-    if path.suffix != ".json":
+    if path.suffix.lower() != ".json":
         return [path]
     try:
         with regular_file(path).open("rb") as file:
             names = sorted(map(Path, set(json.loads(file.read(_LARGEST_HEADER))["weight_map"].values())))
+    except json.JSONDecodeError as error:
+        raise ExportError(f"{str(path)!r} is not valid JSON: {error}.") from error
     except _MALFORMED as error:
         raise ExportError(f"{str(path)!r} is not an index of safetensors files, with a weight_map.") from error
     for name in names:

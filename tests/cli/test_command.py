@@ -171,8 +171,8 @@ def test_custom_operators():
 
 
 def test_a_source_file_as_windows_saves_it():
-    Path("saved.py").write_text(SOURCE, encoding="utf-8-sig", newline="\r\n")
-    assert_exports(lambda x: 2 * x, "saved.py:by_sign", *X)
+    Path("saved.PY").write_text(SOURCE, encoding="utf-8-sig", newline="\r\n")
+    assert_exports(lambda x: 2 * x, "saved.PY:by_sign", *X)
 
 
 def test_a_module_by_its_dotted_name():

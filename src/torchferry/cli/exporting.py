@@ -100,7 +100,8 @@ def check(terminal: Terminal, request: Request, opset: int | None, translations:
         given = {"opset_version": opset, "custom_translation_table": _translations(translations)}
         pipelines = []
         for part in parts:
-            with terminal.working("Capturing the model"), _outcomes(part) as (model, call), exclusively(), model:
+            model, call = call_of(part)
+            with terminal.working("Capturing the model"), _outcomes(part), exclusively(), model:
                 pipelines.append(Pipeline(model, call, checked_options(part.options(verify=False) | given)))
 
         @functools.cache
@@ -111,9 +112,11 @@ def check(terminal: Terminal, request: Request, opset: int | None, translations:
 
         lowest = OPSETS[0]
         while found := refusal(lowest):
-            if lowest == OPSETS[-1]:
-                raise Failure(Exit.blocked, refusal(opset or Options.opset_version) or found)
-            lowest = max(lowest + 1, *(blocker.opset for blocker in found.blockers))
+            needed = [blocker.opset for blocker in found.blockers]
+            usual = None if all(needed) else refusal(opset or Options.opset_version)
+            if usual or lowest == OPSETS[-1]:
+                raise Failure(Exit.blocked, usual or found)
+            lowest = max(lowest + 1, *needed)
         below = refusal(lowest - 1) if lowest > OPSETS[0] else None
         asked = refusal(opset or lowest)
     terminal.report |= {"lowest_opset": lowest, "needs": described(below.blockers if below else ())}
@@ -159,14 +162,14 @@ def call_of(part: Part) -> tuple[Model, Call]:
 
 
 @contextlib.contextmanager
-def _outcomes(part: Part) -> Iterator[tuple[Model, Call]]:
+def _outcomes(part: Part) -> Iterator[None]:
     """Tell a mismatch, a blocker and the user's error apart."""
-    model, call = call_of(part)
     try:
-        yield model, call
+        yield
     except Mismatch as error:
         raise Failure(Exit.mismatch, error) from None
     except ExportError as error:
+        model, call = call_of(part)  # An example that does not fit is the user's error.
         if isinstance(error, WrongArgument) or isinstance(error.__cause__, OSError):
             raise
         if error.__cause__ and not error.opset:  # The model raised it. If it does so by itself, nothing is blocked.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+import importlib.machinery
 import importlib.util
 import inspect
 import io
@@ -116,9 +117,9 @@ def _found(request: Request) -> Part | Repository:
     if scheme.lower() in _LIBRARIES:
         return _built(lambda: _LIBRARIES[scheme.lower()](name, pretrained=request.pretrained), request)
     source, colon, name = (part.strip() for part in text.rpartition(":"))
-    if path.suffix == ".py" and os.path.isfile(path):
+    if path.suffix.lower() == ".py" and os.path.isfile(path):
         raise ExportError(f"Say which name in {text!r} is the model, as in {text + ':build'!r}.")
-    if os.path.exists(path) or (not colon and path.suffix in (".pt", ".pt2", ".pth")):
+    if os.path.exists(path) or (not colon and path.suffix.lower() in (".pt", ".pt2", ".pth")):
         return Part(_program(path, request.trust_code))
     if not source or not all(map(str.isidentifier, name.removesuffix("()").split("."))):
         hint = f" For a model on the hub, write 'hf:{text}'." if text.count("/") == 1 else ""
@@ -163,7 +164,7 @@ def named_in(source: str, name: str) -> Any:
 
 def _imported(source: str) -> Any:
     path = expanded(source)
-    is_file = path.suffix == ".py"
+    is_file = path.suffix.lower() == ".py" or "/" in source
     if is_file:
         regular_file(path)
     sys.path.insert(0, str(path.resolve().parent if is_file else Path.cwd()))  # As `python` would.
@@ -176,10 +177,11 @@ def _imported(source: str) -> Any:
             if getattr(module, "__file__", None) == str(path.resolve()):
                 return module  # A second run would define its operators again.
         name = path.stem if path.stem.isidentifier() and path.stem not in sys.modules else "torchferry_model"
-        spec = importlib.util.spec_from_file_location(name, path.resolve())
-        assert spec and spec.loader
+        loader = importlib.machinery.SourceFileLoader(name, str(path.resolve()))  # It takes any extension.
+        spec = importlib.util.spec_from_file_location(name, loader.path, loader=loader)
+        assert spec
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
+        loader.exec_module(module)
         return module
 
 
