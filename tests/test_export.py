@@ -258,6 +258,20 @@ def test_the_model_and_the_example_are_left_as_they_were():
     assert_same(run(result.model_proto, (x,)), eager(model.eval(), (x,)))
 
 
+def test_containers_get_their_items_back_in_order():
+    class Shuffling(nn.Module):
+        def forward(self, x):
+            self.table["a"] = self.table.pop("a") + 1
+            self.table["c"] = self.items.pop()
+            self.marks ^= {1, 2}
+            return x
+
+    model = Shuffling()
+    model.table, model.items, model.marks = {"a": 1, "b": 2}, [3], {1}
+    torchferry.export(model, R(2))
+    assert (list(model.table.items()), model.items, model.marks) == ([("a", 1), ("b", 2)], [3], {1})
+
+
 def test_a_function_s_modules_are_exported_in_eval_mode():
     model, x = net(), R(2, 3, 5, 5)
     proto = exported(lambda x: model(x), (x,), verify=True)

@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import operator
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -88,7 +88,7 @@ class Model:
         for module in modules:
             attributes = vars(module)
             containers = [(x, x.copy()) for x in (attributes, *attributes.values()) if isinstance(x, dict | list | set)]
-            self._undo.callback(_refill, containers)
+            self._undo.callback(_refill_all, containers)
             for buffer in module.buffers(recurse=False):
                 if buffer.numel() <= _LARGEST_COPIED_BUFFER and buffer.layout is torch.strided and not buffer.is_meta:
                     self._keep_contents(buffer)
@@ -149,23 +149,28 @@ def _set_mode(root: nn.Module, training: bool, modules: list[nn.Module]) -> None
             module.training = training
 
 
-def _refill(containers: list[tuple[Any, Any]]) -> None:
-    """Another thread may be running the model, so what has not changed is never taken out."""
-    for container, contents in containers:
-        if not container and not contents:
-            continue
-        if isinstance(container, set):
-            container ^= container ^ contents
-        elif isinstance(container, list):
-            container[:] = contents
-        elif not (_same(container, contents) and _same(container.values(), contents.values())):
-            for key in container.keys() - contents.keys():
-                del container[key]
-            if not _same(container, contents):  # A key has gone or moved, and the order counts.
-                container.clear()
-            for key, value in contents.items():
-                container[key] = value
+def _refill_all(containers: list[tuple[Any, Any]]) -> None:
+    for holder, contents in containers:
+        if (holder or contents) and not same_items(holder, contents):
+            refill(holder, contents)
 
 
-def _same(now: Collection[Any], before: Collection[Any]) -> bool:
-    return len(now) == len(before) and all(map(operator.is_, now, before))
+def same_items(holder: Any, before: Any) -> bool:
+    """Whether a list, set or dict holds the very objects of its earlier copy, in their order."""
+    same_values = not isinstance(holder, dict) or all(map(operator.is_, holder.values(), before.values()))
+    return len(holder) == len(before) and same_values and all(map(operator.is_, holder, before))
+
+
+def refill(holder: Any, contents: Any) -> None:
+    """A dict is never empty in between, since another thread may be reading it."""
+    if isinstance(holder, dict):
+        for key in holder.keys() - contents.keys():
+            del holder[key]
+        moved = not all(map(operator.is_, holder, contents))
+        for key, value in contents.items():
+            if moved:
+                holder.pop(key, None)
+            holder[key] = value
+    else:
+        holder.clear()
+        (holder.update if isinstance(holder, set) else holder.extend)(contents)

@@ -25,9 +25,9 @@ from torchferry.errors import Blocker, ExportError, WrongArgument, failing_as
 from torchferry.hub.part import Part
 from torchferry.inputs import Call
 from torchferry.model import Model
-from torchferry.options import Options, checked_options
+from torchferry.options import checked_options
 from torchferry.paths import expanded, regular_file
-from torchferry.pipeline import Pipeline, exclusively
+from torchferry.pipeline import Pipeline, captured, exclusively
 from torchferry.saving import save
 from torchferry.targets.onnx import OPSETS
 from torchferry.verify import Mismatch, Verification
@@ -53,8 +53,9 @@ def export(
             "--opset, --external-data and custom domains are only for ONNX files, and --target only for a .so file."
         )
     libraries = list(map(regular_file, of_format.get("custom_op_libraries", ())))
-    _check_opset(of_format.get("opset_version"))
-    _check_destination(destination, [*_sources(request, translations), *libraries])
+    checked_options(of_format)
+    if str(files.path_of(destination)) in map(os.path.realpath, [*_sources(request, translations), *libraries]):
+        raise ExportError(f"-o would overwrite {destination!r}, which this export reads.")
     exporter: Any = torchferry.to_tvm if compiled else torchferry.export
     terminal.report["files"], written = [], {}
     # An encoder and its decoder belong together, so neither is put in place until both have passed.
@@ -94,15 +95,16 @@ def _show_onnx(terminal: Terminal, path: Path) -> dict[str, Any]:
 
 def check(terminal: Terminal, request: Request, opset: int | None, translations: str | None) -> None:
     """One capture is lowered to each opset that its blockers name. A model of several parts needs what each does."""
-    _check_opset(opset)
+    captured_at = checked_options({"opset_version": opset}).opset_version
     terminal.report |= {"lowest_opset": None, "blockers": []}
     with models.loaded(terminal, request) as parts:
         given = {"opset_version": opset, "custom_translation_table": _translations(translations)}
         pipelines = []
         for part in parts:
-            model, call = call_of(part)
-            with terminal.working("Capturing the model"), _outcomes(part), exclusively(), model:
-                pipelines.append(Pipeline(model, call, checked_options(part.options(verify=False) | given)))
+            options = checked_options(part.options(verify=False) | given)
+            capturing = captured(part.model, part.args, part.kwargs, None, options)
+            with terminal.working("Capturing the model"), _outcomes(part), capturing as pipeline:
+                pipelines.append(pipeline)
 
         @functools.cache
         def refusal(opset: int) -> ExportError | None:
@@ -113,7 +115,7 @@ def check(terminal: Terminal, request: Request, opset: int | None, translations:
         lowest = OPSETS[0]
         while found := refusal(lowest):
             needed = [blocker.opset for blocker in found.blockers]
-            usual = None if all(needed) else refusal(opset or Options.opset_version)
+            usual = None if all(needed) else refusal(captured_at)
             if usual or lowest == OPSETS[-1]:
                 raise Failure(Exit.blocked, usual or found)
             lowest = max(lowest + 1, *needed)
@@ -189,11 +191,6 @@ def as_data(found: Verification | None) -> dict[str, Any] | None:
     return asdict(found) | {"largest_error": largest, "verified": found.verified}
 
 
-def _check_opset(opset: int | None) -> None:
-    if opset is not None and opset not in OPSETS:
-        raise ExportError(f"--opset is {opset}, and must be from {OPSETS[0]} to {OPSETS[-1]}.")
-
-
 def _sources(request: Request, translations: str | None) -> Iterator[Path]:
     """The files that the command may read."""
     code = [text.rpartition(":")[0] for text in (request.model, translations or "")]
@@ -202,8 +199,3 @@ def _sources(request: Request, translations: str | None) -> Iterator[Path]:
         for pattern in ("*.safetensors", "*.json", "*.bin") if os.path.isdir(source) else ():
             yield from source.glob(pattern)
     yield from request.example_files
-
-
-def _check_destination(destination: str, sources: list[Path]) -> None:
-    if str(files.path_of(destination)) in map(os.path.realpath, sources):
-        raise ExportError(f"-o would overwrite {destination!r}, which this export reads.")

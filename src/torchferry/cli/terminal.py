@@ -21,7 +21,7 @@ from torchferry.errors import Blocker, ExportError, printable
 
 # The library's remedies, in the command's words.
 _OPTIONS = {
-    "Pass opset_version=": "Pass --opset ",
+    "opset_version=": "--opset ",
     "verify_inputs[": "extra input [",
     "args and kwargs": "The inputs",
     "custom_translation_table=": "--translations",

@@ -82,21 +82,19 @@ def _places(ports: Sequence[Port], names: Sequence[str], what: str) -> list[int]
 
 def _dynamic_axes(part: Part, call: Call, names: Sequence[str], ports: dict[int, Port]) -> dict[str, dict[int, Any]]:
     """The user's, and every other that the file declares: a file must be right at all sizes that it accepts."""
-    axes = {
-        name: {n % x.ndim: y for n, y in part.axes.get(name, {}).items()}
-        for name, x in zip(names, call.tensors, strict=True)
-    }
-    sizes = {label: x.shape[n] for name, x in zip(names, call.tensors, strict=True) for n, label in axes[name].items()}
+    axes = dict(part.axes)
     for place, port in ports.items() if call.recorded_axes is None else ():
-        name, shape = names[place], call.tensors[place].shape
-        for axis, (declared, size) in enumerate(zip(port.shape or (), shape, strict=False)):
-            if not isinstance(declared, int) or declared < 0:
-                label = declared if isinstance(declared, str) and sizes.setdefault(declared, size) == size else None
-                axes[name].setdefault(axis, label or torch.export.Dim.DYNAMIC)
+        sizes = enumerate((port.shape or ())[: call.tensors[place].ndim])
+        declared = {n: x if isinstance(x, str) else torch.export.Dim.DYNAMIC for n, x in sizes if _fixed(x) is None}
+        axes[names[place]] = declared | axes.get(names[place], {})
     return axes
+
+
+def _fixed(size: int | str | None) -> int | None:
+    return size if isinstance(size, int) and size >= 0 else None
 
 
 def _spec_of(port: Port) -> Spec:
     if port.shape is None:
         raise ExportError(f"The file does not give the shape of {port.name!r}. Describe each input with --input.")
-    return Spec(port.name, port.dtype, tuple(Axis(n if isinstance(n, int) and n >= 0 else None) for n in port.shape))
+    return Spec(port.name, port.dtype, tuple(Axis(_fixed(n)) for n in port.shape))
