@@ -53,6 +53,8 @@ def unpack(
 @translates("pad_sequence")
 def pad_sequence(g: Builder, sequences: Sequence[Value], batch_first: bool, fill: float, side: str) -> Value:
     longest = functools.reduce(dims.maximum, (x.shape[0] for x in sequences))
-    gaps = ((longest - x.shape[0], 0) if side == "left" else (0, longest - x.shape[0]) for x in sequences)
-    rows = [padded(x.to(sequences[0].dtype), 0, *gap, fill) for x, gap in zip(sequences, gaps, strict=True)]
-    return stack(g, rows, 0 if batch_first else 1, result=sequences[0].dtype)
+    dtype, rows = sequences[0].dtype, []
+    for x in sequences:
+        gap = longest - x.shape[0]
+        rows.append(padded(x.to(dtype), 0, gap, 0, fill) if side == "left" else padded(x.to(dtype), 0, 0, gap, fill))
+    return stack(g, rows, 0 if batch_first else 1, result=dtype)

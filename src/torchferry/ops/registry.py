@@ -108,12 +108,11 @@ class Translation:
         if self.function is None:
             return self.complex.kinds if self.complex else {}
         parameters = list(inspect.signature(self.function).parameters.values())[1:]
-        return {
-            {p.KEYWORD_ONLY: p.name, p.VAR_POSITIONAL: "*"}.get(p.kind, place): str(p.annotation).removesuffix(
-                " | None"
-            )
-            for place, p in enumerate(parameters)
-        }
+        kinds: dict[int | str, str] = {}
+        for place, p in enumerate(parameters):
+            key = p.name if p.kind is p.KEYWORD_ONLY else "*" if p.kind is p.VAR_POSITIONAL else place
+            kinds[key] = str(p.annotation).removesuffix(" | None")
+        return kinds
 
     def wants_concrete(self, key: int | str) -> bool:
         return self.kinds.get(key, self.kinds.get("*")) in _CONCRETE
