@@ -1,6 +1,6 @@
 """Compare an exported file with the eager model, and find where they part."""
 
-from torchferry.verify.checker import Checker, Mismatch, Runner, Verification
+from torchferry.verify.checker import Checker, Mismatch, Verification
 from torchferry.verify.verifier import Verifier
 
-__all__ = ["Checker", "Mismatch", "Runner", "Verification", "Verifier"]
+__all__ = ["Checker", "Mismatch", "Verification", "Verifier"]

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from torchferry import trees
-from torchferry.errors import Blocker, ExportError, printable
+from torchferry.errors import Blocker, ExportError, Origin, printable
 from torchferry.graph.dims import Symbol
 from torchferry.graph.witnesses import Sizes
 from torchferry.inputs import Axes, Call
@@ -58,7 +58,7 @@ class Verdict:
     doubt: str = ""
     note: str = ""
     error: float = 0.0
-    certain: bool = False  # Whether no single operator's sensitivity can be the fault's cause.
+    origin: Origin | None = None  # Of a step that differs by itself, whatever the input's conditioning.
 
 
 class Checker:
@@ -72,7 +72,8 @@ class Checker:
         self.found = Verification()
         self._load = load
         self._probed = [axes.example]
-        self._may_not_end, self._stepped = True, False
+        self._may_not_end = True
+        self._stepped = False  # Whether some input was compared step by step.
         self._sequences: set[trees.Path] = set()  # Outputs that are lists of dynamic length.
         self._random: dict[str, bool] = {}  # Outputs that are random, and whether the shape of each is still certain.
         # The outputs that have been empty or all NaN on every input so far.
@@ -147,7 +148,7 @@ class Checker:
         self._probed.append(sizes)
         label = ", ".join(f"{symbol.name}={size}" for symbol, size in sizes.items()) or "other values"
         # Stretching repeats rows, which makes a matrix singular and any two results rounding noise.
-        unsure = (verdict.fault or verdict.doubt) and not verdict.certain
+        unsure = (verdict.fault or verdict.doubt) and verdict.origin is None
         distinct = unsure and probes.without_repeats(inputs, self.call.tensors)
         if distinct and (second := self._tried(distinct)) and not (second.fault or second.doubt):
             verdict = second
@@ -157,7 +158,7 @@ class Checker:
 
     def _record(self, label: str, inputs: Tensors, verdict: Verdict) -> None:
         if verdict.fault:
-            raise Mismatch([self._located(f"Verification failed on {label}: {verdict.fault}.", inputs)])
+            raise Mismatch([self._located(f"Verification failed on {label}: {verdict.fault}.", verdict.origin, inputs)])
         found = self.found
         found.inputs.append(label)
         found.largest_error = max(found.largest_error, verdict.error)
@@ -241,7 +242,7 @@ class Checker:
         """A sharper verdict on a difference that rounding may explain. That needs the file's inner values."""
         return None
 
-    def _located(self, cause: str, inputs: Tensors) -> Blocker:
+    def _located(self, cause: str, origin: Origin | None, inputs: Tensors) -> Blocker:
         return Blocker(cause)
 
 

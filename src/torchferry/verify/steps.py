@@ -54,6 +54,12 @@ def module_calls(outputs: Sequence[tuple[Origin, Value]], graph: Graph) -> dict[
     return calls
 
 
+def rounded_values(graph: Graph) -> list[Value]:
+    """Floats, and narrow integers, which are the steps of quantised values. Others must come out exactly."""
+    used = dict.fromkeys(x for node in graph.nodes for x in node.inputs if x and not x.static)
+    return [x for x in used if x.dtype.is_float or x.dtype.numpy.itemsize <= 2]
+
+
 class Steps:
     """What a graph computed on one input."""
 
@@ -83,7 +89,12 @@ class Stepper:
     """A graph built with more outputs. If all would be too many: evenly spaced calls, and the smallest other values."""
 
     def __init__(
-        self, graph: Graph, calls: Mapping[ModuleCall, Value], sizes: Sizes, runner_of: Callable[[Graph], Runner]
+        self,
+        graph: Graph,
+        calls: Mapping[ModuleCall, Value],
+        others: Iterable[Value],
+        sizes: Sizes,
+        runner_of: Callable[[Graph], Runner],
     ) -> None:
         def share(value: Value) -> float:
             size = (dims.value_at(value.numel, sizes) or 0) * value.dtype.numpy.itemsize
@@ -92,9 +103,7 @@ class Stepper:
         self._outputs = graph.outputs
         self._calls = dict(list(calls.items())[:: 1 + int(sum(map(share, calls.values())))])
         self._values, room = dict.fromkeys([*graph.outputs, *self._calls.values()]), 1.0
-        used = dict.fromkeys(x for node in graph.nodes for x in node.inputs if x and not x.static)
-        # Narrow integers are the steps of quantised values. Others must come out exactly.
-        for value in sorted((x for x in used if x.dtype.is_float or x.dtype.numpy.itemsize <= 2), key=share):
+        for value in sorted(others, key=share):
             if value not in self._values and (room := room - share(value)) >= 0:
                 self._values[value] = None
         self._run = runner_of(Graph(graph.inputs, list(self._values), graph.outputs[0].g.root))
@@ -172,9 +181,8 @@ def _memory(x: Any) -> int:
 
 
 def _overwrite(x: torch.Tensor, contents: torch.Tensor) -> None:
-    if x.is_quantized and x.qscheme() is not torch.per_tensor_affine:
-        return
-    if not x.is_complex() and all(stride or size <= 1 for size, stride in zip(x.shape, x.stride(), strict=True)):
-        x.copy_(
-            torch.quantize_per_tensor(contents, x.q_scale(), x.q_zero_point(), x.dtype) if x.is_quantized else contents
-        )
+    if x.is_quantized and x.qscheme() is torch.per_tensor_affine:
+        contents = torch.quantize_per_tensor(contents, x.q_scale(), x.q_zero_point(), x.dtype)
+    is_expanded = any(size > 1 and not stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    if x.dtype == contents.dtype and not is_expanded:
+        x.copy_(contents)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from torchferry.capture import Capture
 from torchferry.capture.conditions import Condition, is_input_size
-from torchferry.errors import Blocker
+from torchferry.errors import Blocker, Origin
 from torchferry.graph import Dim, Graph, Node, Value, dims
 from torchferry.graph.shapes import RANDOM
 from torchferry.inputs import Axes, Call
@@ -18,9 +18,9 @@ from torchferry.verify.checker import RERUNS, Checker, Verdict, Verification
 from torchferry.verify.compare import Results
 from torchferry.verify.modes import Namespaces
 from torchferry.verify.runtime import NoKernel, Runner, Tensors
-from torchferry.verify.steps import Following, Stepper, module_calls
+from torchferry.verify.steps import Following, Stepper, module_calls, rounded_values
 
-__all__ = ["Runner", "Verifier"]
+_ZEROS = "comes from torch.onnx.ops.symbolic, for which PyTorch gives zeros"
 
 
 class Verifier(Checker):
@@ -74,11 +74,7 @@ class Verifier(Checker):
         except NoKernel as problem:
             found = Verification(doubts=[str(problem)])
         else:
-            why = (
-                "comes from torch.onnx.ops.symbolic, for which PyTorch gives zeros"
-                if self._placeholders
-                else "is random"
-            )
+            why = _ZEROS if self._placeholders else "is random"
             found.notes += [f"{name!r} {why}, so only its shape and dtype were compared." for name in self._random]
         if found.doubts:
             warnings.warn(" ".join(["The export was not verified.", *found.doubts]), stacklevel=2)
@@ -136,14 +132,14 @@ class Verifier(Checker):
                 f"The branch at {file}:{line} went one way on every input. Try the other with verify_inputs."
             )
 
-    def _stepper(self, graph: Graph) -> Stepper:
+    def _stepper(self, graph: Graph, others: Iterable[Value]) -> Stepper:
         random = self._random_values(graph)
         calls = {call: x for call, x in module_calls(self.captured.module_outputs, graph).items() if x not in random}
-        return Stepper(graph, calls, self.axes.example, self.runner_of)
+        return Stepper(graph, calls, others, self.axes.example, self.runner_of)
 
     @functools.cached_property
     def _file_stepper(self) -> Stepper:
-        return self._stepper(self.graph)
+        return self._stepper(self.graph, rounded_values(self.graph))
 
     def _followed(self, inputs: Tensors, mode: Following) -> Results:
         outputs = self._try_eager(inputs, mode, leaving=mode.leaving)
@@ -169,13 +165,16 @@ class Verifier(Checker):
         if not (fault := compare.first_difference(got, judged, reruns)):
             matches = Verdict(note=f"Each step matches, but through ties and rounding {found}.")
             return matches if outputs.keys() <= want.keys() and not unsteady else None
+        label, how = fault
+        origin = next((call.origin for call in paired if str(call) == label), Origin())
         # Under export a module may rightly give something else, such as a mask of another form.
         free = self._followed(inputs, Following(steps, ()))
         if free.keys() == outputs.keys() and not compare.first_difference(outputs, free):
-            return Verdict(doubt=f"Ties and rounding hide whether it matters that {' '.join(fault)}.", certain=True)
-        return Verdict(f"{found}. Rounding is not the cause: step by step, {' '.join(fault)}", certain=True)
+            return Verdict(doubt=f"Ties and rounding hide whether it matters that {label} {how}.", origin=origin)
+        cause = f"{found}. Rounding is not the cause. Step by step, the first to differ is {label}, which {how}"
+        return Verdict(cause, origin=origin)
 
-    def _located(self, cause: str, inputs: Tensors) -> Blocker:
+    def _located(self, cause: str, origin: Origin | None, inputs: Tensors) -> Blocker:
         """Name the first module that differs. The captured graph has more of their results than the optimised one."""
         remedy = (
             "If the model acts differently under is_in_onnx_export() or is_exporting(), make both ways agree. "
@@ -186,13 +185,16 @@ class Verifier(Checker):
             remedy = f"Check that the custom nodes compute what PyTorch does: {names}."
         elif self.captured.customised:
             remedy = "Check that the translations in custom_translation_table compute what PyTorch does."
+        if origin:
+            return Blocker(cause, remedy, origin)
         try:
-            steps = self._stepper(self.captured.graph).run(inputs)
+            steps = self._stepper(self.captured.graph, ()).run(inputs)
         except Exception:  # The runtime fails on this input, and its message names the node.
             return Blocker(cause, remedy)
         self._followed(inputs, mode := Following(steps, steps.modules))
         paired = mode.paired()
-        for call, result in mode.noted.items():
-            if call in paired and compare.difference(steps.modules[call], result):
-                return Blocker(f"{cause} The first to differ is {call}.", remedy, call.origin)
+        for differs in (compare.is_gross, compare.difference):  # A slight difference before a gross one may be a tie.
+            for call, result in mode.noted.items():
+                if call in paired and differs(steps.modules[call], result):
+                    return Blocker(f"{cause} The first to differ is {call}.", remedy, call.origin)
         return Blocker(cause, remedy)
