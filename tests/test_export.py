@@ -272,6 +272,15 @@ def test_containers_get_their_items_back_in_order():
     assert (list(model.table.items()), model.items, model.marks) == ([("a", 1), ("b", 2)], [3], {1})
 
 
+@pytest.mark.parametrize("kind", [lambda: nn.LazyLinear(2), nn.LazyBatchNorm1d], ids=["parameters", "buffers"])
+def test_a_lazy_module_is_refused_and_still_works(kind):
+    model, x = nn.Sequential(kind()).eval(), R(2, 3)
+    with pytest.raises(ExportError, match="Call the model once"):
+        torchferry.export(model, x)
+    model(x)
+    check(model, x)
+
+
 def test_a_function_s_modules_are_exported_in_eval_mode():
     model, x = net(), R(2, 3, 5, 5)
     proto = exported(lambda x: model(x), (x,), verify=True)

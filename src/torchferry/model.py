@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.lazy import LazyModuleMixin
 
+from torchferry.errors import ExportError
 from torchferry.torch_private import inner_tensors, keeping_write_count, without_modes
 from torchferry.weights import Weights
 
@@ -90,7 +92,8 @@ class Model:
             containers = [(x, x.copy()) for x in (attributes, *attributes.values()) if isinstance(x, dict | list | set)]
             self._undo.callback(_refill_all, containers)
             for buffer in module.buffers(recurse=False):
-                if buffer.numel() <= _LARGEST_COPIED_BUFFER and buffer.layout is torch.strided and not buffer.is_meta:
+                has_values = not nn.parameter.is_lazy(buffer) and buffer.layout is torch.strided and not buffer.is_meta
+                if has_values and buffer.numel() <= _LARGEST_COPIED_BUFFER:
                     self._keep_contents(buffer)
 
     @contextlib.contextmanager
@@ -106,6 +109,9 @@ class Model:
             if threading.get_ident() == thread:
                 self.meet(module)
                 entering(self.paths[module])
+                # Its first call changes its class and its parameters, which cannot be undone.
+                if isinstance(module, LazyModuleMixin) and (module.cls_to_become or module.has_uninitialized_params()):
+                    raise ExportError(f"A {type(module).__name__} has not run yet. Call the model once before export.")
 
         def after(module: nn.Module, args: Any, output: Any) -> None:
             if threading.get_ident() == thread:

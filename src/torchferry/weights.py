@@ -42,6 +42,11 @@ class Weights:
         module = getattr(model, "__self__", model)
         if not isinstance(module, nn.Module) or isinstance(module, torch.jit.ScriptModule):
             raise ExportError("weights= needs an nn.Module or one of its methods. Load them into this model yourself.")
+        if odd := other_state(module):
+            raise ExportError(
+                f"The model has state that is no plain parameter or buffer: {_listed(odd)}. "
+                "Load the checkpoint with load_state_dict, and leave out weights=."
+            )
         pairs = _matched(module, source, key)
         values = converted([(tensor, own.dtype) for own, tensor in pairs])
         lent = {id(own): _in_place_of(own, value) for (own, _), value in zip(pairs, values, strict=True)}
@@ -68,6 +73,12 @@ class Weights:
             yield
 
 
+def other_state(module: nn.Module) -> list[str]:
+    """The entries of its state dict that only the module can load, such as packed weights and extra state."""
+    plain = {id(x) for _, x in _tensors(module, recurse=True) if not nn.parameter.is_lazy(x) and not x.is_quantized}
+    return [name for name, x in module.state_dict(keep_vars=True).items() if x is not None and id(x) not in plain]
+
+
 def _tensors(module: nn.Module, *, recurse: bool) -> list[tuple[str, torch.Tensor]]:
     return [*module.named_parameters("", recurse, False), *module.named_buffers("", recurse, False)]
 
@@ -80,7 +91,6 @@ def _in_place_of(own: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 def _matched(module: nn.Module, source: Source, key: str | None) -> list[tuple[torch.Tensor, torch.Tensor]]:
     """Each of the module's tensors that the checkpoint holds, with that one. A tied tensor needs one of its names."""
     registered = dict(_tensors(module, recurse=True))
-    owned = set(map(id, registered.values()))
     state = {name: x for name, x in module.state_dict(keep_vars=True).items() if torch.is_tensor(x)}
     named = registered | state
     label = label_of(source)
@@ -89,8 +99,8 @@ def _matched(module: nn.Module, source: Source, key: str | None) -> list[tuple[t
     unfit = []
     for name in filter(named.__contains__, stored):
         own, tensor, first = named[name], stored[name], held.setdefault(id(named[name]), name)
-        if id(own) not in owned or tensor.is_meta or tensor.layout is not torch.strided:
-            unfit.append(f"{name} is not a plain parameter or buffer")
+        if tensor.is_meta or tensor.layout is not torch.strided:
+            unfit.append(f"{name} is not a dense tensor that holds values")
         elif own.shape != tensor.shape:
             unfit.append(f"{name} is {list(tensor.shape)}, not {list(own.shape)}")
         elif _kind(own) != _kind(tensor):

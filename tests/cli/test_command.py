@@ -10,6 +10,8 @@ import torch
 from command import outputs, refusal, run
 from onnx import TensorProto, helper, numpy_helper
 
+import torchferry
+
 SOURCE = """
 import torch
 from torch import nn
@@ -45,6 +47,23 @@ class Tied(nn.Module):
 
     def forward(self, x):
         return self.b(self.a(x))
+
+class Extra(nn.Linear):
+    def __init__(self):
+        super().__init__(3, 3)
+        self.gain = 1
+
+    def get_extra_state(self):
+        return {"gain": self.gain}
+
+    def set_extra_state(self, state):
+        self.gain = state["gain"]
+
+    def forward(self, x):
+        return super().forward(x) * self.gain
+
+def leaving(x):
+    raise SystemExit(0)
 
 def pair(x, y=None, z=None):
     return {"less": x - (y if z is None else 2 * z), "more": x + 1}
@@ -255,6 +274,15 @@ def test_weights_of_a_quantised_model(trained):
     assert_exports(model, "my model.py:quantised", *X, "-w", "w.pt")
 
 
+def test_extra_state_is_loaded_or_refused():
+    kind = runpy.run_path("my model.py")["Extra"]
+    (model := kind()).gain = 5
+    torch.save(model.state_dict(), "w.pt")
+    assert_exports(model, "my model.py:Extra", *X, "-w", "w.pt")
+    with pytest.raises(torchferry.ExportError, match=r"_extra_state.*load_state_dict"):
+        torchferry.export(kind(), torch.ones(3), weights="w.pt")
+
+
 def test_a_model_is_cast():
     report = run("export", "my model.py:with_example", "--dtype", "fp16", "-o", "m.onnx", "--json").report
     assert report["files"][0]["outputs"][0]["dtype"] == "float16"
@@ -357,6 +385,7 @@ def test_damaged_weights(trained, save):
         (["my model.py:build", *X, "-w", "~nobody here/w.pt"], "does not exist"),
         (["my model.py:double", *X, "--output-name", "x"], "twice in --input and --output-name"),
         (["my model.py:double", *X, "--output-name=a", "--output-name=b"], "--output-name has 2 names"),
+        (["my model.py:leaving", *X], "sys.exit(0)"),
         (["my model.py:constant"], "return it from another function"),
         (["m" * 5000], "is no file"),
     ],

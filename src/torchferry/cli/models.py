@@ -33,7 +33,7 @@ from torchferry.hub import vision
 from torchferry.hub.part import Part
 from torchferry.hub.pretrained import Repository
 from torchferry.paths import expanded, regular_file
-from torchferry.weights import Weights, parameters_on_meta
+from torchferry.weights import Weights, other_state, parameters_on_meta
 
 _FORMS = "file.py:name, package.module:name, a TorchScript or .pt2 file, hf:NAME, timm:NAME or torchvision:NAME"
 _LIBRARIES = {"timm": vision.timm_model, "torchvision": vision.torchvision_model}
@@ -77,9 +77,8 @@ def _lend(model: Any, path: Path, key: str | None, keep: contextlib.ExitStack) -
     """Until `keep` ends the model has the checkpoint's weights. Returns what verification should add of them."""
     if not isinstance(model, torch.nn.Module):
         raise ExportError(f"--weights needs a model that is a torch.nn.Module, and this is a {type(model).__name__}.")
-    wanted = model.state_dict()
-    # Scripted and quantised modules keep weights where only they can put them.
-    if isinstance(model, torch.jit.ScriptModule) or any(getattr(x, "is_quantized", True) for x in wanted.values()):
+    if _loads_itself(model):
+        wanted = model.state_dict()
         state = OrderedDict(checkpoints.state_dict(path, wanted, key))
         vars(state).update(vars(wanted))  # The versions of the modules' formats.
         with failing_as(f"The weights in {str(path)!r} do not fit the model"):
@@ -89,16 +88,20 @@ def _lend(model: Any, path: Path, key: str | None, keep: contextlib.ExitStack) -
     return [weights.note]
 
 
+def _loads_itself(module: torch.nn.Module) -> bool:
+    """Scripted and quantised modules, and some others, keep weights where only they can put them."""
+    return isinstance(module, torch.jit.ScriptModule) or bool(other_state(module))
+
+
 def _built(build: Callable[[], Part], request: Request) -> Part:
     """Parameters that --weights will replace take no memory, unless building the model needs their values."""
     if request.weights:
         with contextlib.suppress(ExportError), parameters_on_meta(), warnings.catch_warnings(action="ignore"):
             part = build()
-            modules = part.module.modules() if isinstance(part.module, torch.nn.Module) else ()
-            kept = [x for module in modules for x in (*vars(module).values(), *module.buffers(recurse=False))]
-            derived = any(isinstance(x, torch.Tensor) and x.is_meta for x in (*kept, *part.args))
-            if not derived and not isinstance(part.module, torch.jit.ScriptModule):
-                return part
+            if isinstance(root := part.module, torch.nn.Module) and not _loads_itself(root):
+                kept = [*part.args, *root.buffers(), *(x for module in root.modules() for x in vars(module).values())]
+                if not any(isinstance(x, torch.Tensor) and x.is_meta for x in kept):
+                    return part
     return build()
 
 
@@ -133,7 +136,7 @@ def _from_code(source: str, name: str, request: Request) -> Part:
     makes = isinstance(named, type) or (not isinstance(named, torch.nn.Module) and _needs_nothing(named))
 
     def build() -> Part:
-        with failing_as(f"{name}() in {source!r} failed"):
+        with failing_as(f"{name}() in {source!r} was called to make the model, and failed"):
             made = named() if makes else named
         model, args = made if isinstance(made, tuple) and len(made) == 2 else (made, ())
         if not callable(model) and not isinstance(model, torch.export.ExportedProgram):

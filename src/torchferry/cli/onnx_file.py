@@ -186,6 +186,6 @@ def _data_size(model: Path, name: str) -> int | None:
     path = Path(os.path.realpath(model.parent / name))
     # In a hub's cache the model and its data are both links into one other folder.
     folders = (model.parent.resolve(), model.resolve().parent)
-    if not name or written.anchor or ".." in written.parts or not any(map(path.is_relative_to, folders)):
+    if not name or written.root or ".." in written.parts or not any(map(path.is_relative_to, folders)):
         raise ValueError(f"it asks for data from {name!r}, which is outside its folder")
     return path.stat().st_size if os.path.isfile(path) else None

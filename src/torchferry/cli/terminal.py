@@ -137,6 +137,8 @@ def session(as_json: bool) -> Iterator[Terminal]:
         terminal.fail(failure.code, failure.error, failure.error.blockers)
     except (ExportError, OSError, MemoryError) as error:
         terminal.fail(Exit.error, str(error) or "There is not enough memory.")
+    except SystemExit as error:
+        terminal.fail(Exit.error, f"The model called sys.exit({error.code!r}).")
     except KeyboardInterrupt:
         terminal.fail(Exit.interrupted, "The command was stopped before it had finished.")
     except Exception as error:
