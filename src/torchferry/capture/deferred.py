@@ -34,12 +34,11 @@ def _restored(numbers: list[Any], translation: Translation, arguments: Arguments
     def matches(x: Any) -> bool:
         return type(x) is type(numbers[0].hint) and x == numbers[0].hint
 
-    spots = [
-        key for key in arguments if not translation.wants_concrete(key) for x in flatten(arguments[key]) if matches(x)
-    ]
+    spots = [key for key in arguments for x in flatten(arguments[key]) if matches(x)]
     # They keep their order within a list, but not from one argument to the next.
     interchangeable = len({getattr(number, "size", number) for number in numbers}) == 1
-    if len(spots) != len(numbers) or not (interchangeable or len(set(spots)) == 1):
+    certain = len(spots) == len(numbers) and (interchangeable or len(set(spots)) == 1)
+    if not certain or any(map(translation.wants_concrete, spots)):
         return False
     supply = (number.wrapped() for number in numbers)
     for key in dict.fromkeys(spots):
