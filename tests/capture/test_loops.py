@@ -233,6 +233,17 @@ def test_loops_that_nest_too_deep_are_refused(tmp_path):
         check(runpy.run_path(str(file))["model"], R(1), R(2))
 
 
+def test_a_long_loop_whose_result_is_checked():
+    def model(x):
+        count, kept = 0, x[:0]
+        for row in x:
+            count, kept = count + 1, torch.cat([kept, row[None] * 2])
+        assert count == len(x)
+        return kept + x
+
+    check(model, ROWS[4], *ROWS)
+
+
 def test_after_no_round_the_result_is_the_start():
     def model(x):
         start = total = torch.ones(3)

@@ -65,7 +65,7 @@ class Converter(Protocol):
     def fork(self, holds: Expr) -> str | None:
         """Take both sides of a condition, or say why that cannot be done in this run."""
 
-    def frozen(self, stack: Sequence[sites.Step]) -> None:
+    def frozen(self, stack: Sequence[sites.Step], value: int = 0) -> None:
         """Try to keep symbolic, in the next run, the number that is being frozen."""
 
 
@@ -235,6 +235,8 @@ class CaptureBuilder(Builder):
                 f"The dynamic size {size}" if is_input_size(size) else "A number that depends on a tensor's values"
             )
             remedy = "Make that axis static, or use tensor operations." if is_input_size(size) else "Keep it a tensor."
+            if not place:
+                self.converter.frozen(sites.stack(self.top), value)
             self.depend(holds, f"{subject} {obstacle}. That would freeze it at {value}.", remedy, place=place)
         return value
 

@@ -79,12 +79,17 @@ def capture(
         except ExportError:
             raise
         except Exception as error:
-            if not _learn_from(error, plan) or progress() == before:
+            if not (plan.doubt_values() or (_learn_from(error, plan) and progress() != before)):
                 certain = [condition.blocker for condition in g.conditions.values() if condition.holds is None]
                 raise ExportError([*certain, _failure(error)]) from error
             continue
-        for node in captured.graph.walk() if plan.functions else ():
-            if isinstance(problem := node.attrs.get("problem"), Entangled) and problem.site:
+        problems = (
+            [node.attrs["problem"] for node in captured.graph.walk() if node.op == "Missing"] if plan.functions else []
+        )
+        if (problems or captured.conditions or plan.unexplorable) and plan.doubt_values():
+            continue
+        for problem in problems:
+            if isinstance(problem, Entangled) and problem.site:
                 plan.disentangle(problem.site, problem.cause)
         if progress() == before:
             return captured

@@ -7,14 +7,17 @@ import ast
 import contextlib
 import dis
 import gc
+import re
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from torchferry.capture.control.plan import Definition, Plan
+from torchferry.capture.control.plan import Definition, Plan, Site
 from torchferry.capture.control.rewriting import CONTROL, ITEM, Rewriter
 from torchferry.capture.patching import assigned, with_constant
 from torchferry.capture.syntax import contains, position_of, remembered
+
+_COMPREHENSIONS = re.compile(r"\.<locals>(\.<(listcomp|setcomp|dictcomp|genexpr)>)+$")
 
 
 class Installer:
@@ -57,17 +60,25 @@ class Installer:
     def _converted(self, code: CodeType) -> CodeType:
         """Functions that are defined while the model runs are constants of their parent's code."""
         if definition := self._definition_of(code):
-            code = self._rewritten(code, definition.node, definition.owner)
+            node, owner, _ = definition
+            here = Site(code.co_filename, position_of(node))
+            code = _rewritten(code, node, owner, _inside(here, self.plan.regions), _inside(here, self.plan.hoisted))
         constants = [self._converted(x) if isinstance(x, CodeType) else x for x in code.co_consts]
         changed = any(a is not b for a, b in zip(constants, code.co_consts, strict=True))
         return code.replace(co_consts=tuple(constants)) if changed else code
 
-    def _rewritten(self, code: CodeType, node: Any, owner: str) -> CodeType:
-        with contextlib.suppress(RecursionError):  # An expression of hundreds of terms.
-            if fresh := _compiled_afresh(code, node, owner):
-                made = _compiled(code, Rewriter(code.co_filename, self.plan, fresh).rewritten(node), owner)
-                return _renamed(made, code.co_qualname).replace(co_name=code.co_name)
-        return code
+
+def _inside(function: Site, sites: set[Site]) -> frozenset[Site]:
+    return frozenset(x for x in sites if x.file == function.file and contains(function.position, x.position))
+
+
+@remembered
+def _rewritten(code: CodeType, node: Any, owner: str, regions: frozenset[Site], hoisted: frozenset[Site]) -> CodeType:
+    with contextlib.suppress(RecursionError):  # An expression of hundreds of terms.
+        if fresh := _compiled_afresh(code, node, owner):
+            made = _compiled(code, Rewriter(fresh, regions, hoisted).rewritten(node), owner)
+            return _renamed(made, code.co_qualname).replace(co_name=code.co_name)
+    return code
 
 
 def _is_code_of(node: Any, code: CodeType) -> bool:
@@ -103,7 +114,7 @@ def _renamed(code: CodeType, qualified_name: str) -> CodeType:
 def _named(scope: dict[str, Any], qualified_name: str) -> Iterator[FunctionType]:
     """What a name stands for, and what its decorators wrap."""
     found: Any = None
-    for name in qualified_name.split("."):
+    for name in _COMPREHENSIONS.sub("", qualified_name).split("."):
         found = scope.get(name)
         scope = getattr(found, "__dict__", {})
     while found is not None:

@@ -10,7 +10,7 @@ from torchferry.capture.conditions import CaptureBuilder
 from torchferry.capture.control.joining import Join, Unjoinable
 from torchferry.capture.control.lists import Steps
 from torchferry.capture.control.paths import Path, paths_where
-from torchferry.capture.control.plan import Plan, Site
+from torchferry.capture.control.plan import SHORT_LOOP, Plan, Site
 from torchferry.capture.control.state import Changes, State
 from torchferry.capture.deferred import settle_deferred
 from torchferry.capture.numbers import Integer, size_of
@@ -115,10 +115,13 @@ class Loop:
     def _true_results(self, join: Join, runs: list[Changes]) -> list[Any] | None:
         """Run the loop as Python would, for what the example gives each leaf. Its nodes are thrown away."""
         g, state = self.g, self.state
+        count = None if self.count is None else g.example_of(self.count)
+        if self.plan.hasty and isinstance(self.count, dims.Expr) and (count or 0) > SHORT_LOOP:
+            self.plan.skipped_a_loop = True
+            return None
         g.rehearsing = True
         try:
             with Path(g) as rehearsal:
-                count = None if self.count is None else g.example_of(self.count)
                 for index in itertools.count() if count is None else range(count):
                     if not state.get(self.flag) or (g.example.speculative and index >= _LONGEST_SPECULATION):
                         break

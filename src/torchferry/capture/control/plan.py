@@ -19,6 +19,8 @@ FUNCTIONS = (ast.FunctionDef, ast.Lambda)
 _TORCH_LOGIC = tuple(os.path.join(sites.TORCH, *parts) for parts in (["nn", ""], ["functional.py"], ["ao", ""]))
 _TORCH_DISPATCH = tuple(os.path.join(sites.TORCH, "nn", "modules", name) for name in ("module.py", "container.py"))
 _MOST_WIDENINGS = 16
+_MOST_CUTS = 4
+SHORT_LOOP = 4  # Rounds.
 
 
 class Site(NamedTuple):
@@ -55,12 +57,33 @@ class Plan:
     declined: dict[Site, str] = field(default_factory=dict)  # Regions and loops that failed, and why.
     unexplorable: dict[Site, str] = field(default_factory=dict)  # Statements whose other side would not run.
     autograd: bool = False
+    # A long loop is not run through for the example's true results, until something goes wrong after one.
+    hasty: bool = True
+    skipped_a_loop: bool = False
+    _cut_short: int = 0
 
     _wider: dict[Site, Choice] = field(default_factory=dict)
 
     def progress(self) -> tuple[int, ...]:
         parts = (self.functions, self.regions, self.hoisted, self.loops, self.peeled, self.declined, self.unexplorable)
         return (*map(len, parts), self.autograd)
+
+    def doubt_values(self) -> bool:
+        """Take more care in the next run, if made-up values could be what went wrong."""
+        if doubtful := self.hasty and self.skipped_a_loop:
+            self.hasty = False
+            self.unexplorable.clear()
+        return doubtful
+
+    def cut_short(self, stack: Sequence[Step]) -> None:
+        """Give up a run that is about to unroll a long loop, whose function the next run will have rewritten."""
+        path = next((path_to(frame.f_code, frame.f_lasti) for frame in stack if not sites.in_torch(frame)), [])
+        is_length = isinstance(path[-1] if path else None, ast.For) or any(
+            isinstance(node, ast.For) and node.iter is part for node, part in itertools.pairwise(path)
+        )
+        if is_length and self._cut_short < _MOST_CUTS:
+            self._cut_short += 1
+            raise Retry
 
     def rewrite(self, function: Definition) -> None:
         self.functions.setdefault(Site(function.step.f_code.co_filename, position_of(function.node)), function)
@@ -95,13 +118,15 @@ class Plan:
         if not site.is_loop or site in self.loops or site not in self.peeled:
             self.decline(site, why)
 
-    def rewrite_innermost(self, stack: Sequence[Step]) -> None:
-        """Let `len`, `int`, `range` and their kin stay symbolic where a number was frozen."""
+    def rewrite_innermost(self, stack: Sequence[Step]) -> bool:
+        """Let `len`, `int`, `range` and their kin stay symbolic where a number was frozen. True if that is new."""
+        count = len(self.functions)
         for frame in filter(is_logic, stack):
             if function := _definition_around(frame):
                 self.rewrite(function)
             if not sites.in_torch(frame):
-                return
+                break
+        return len(self.functions) > count
 
 
 def is_logic(frame: Step) -> bool:

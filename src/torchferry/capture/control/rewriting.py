@@ -17,7 +17,7 @@ from collections.abc import Collection
 from types import CodeType
 from typing import Any
 
-from torchferry.capture.control.plan import Plan, Site, binds_names, exits, is_choice, is_generator
+from torchferry.capture.control.plan import Site, binds_names, exits, is_choice, is_generator
 from torchferry.capture.syntax import LONGEST_CHAIN, PREFIX, position_of
 
 CONTROL = f"<{PREFIX}control>"  # A constant that stands for the Control object until the code is compiled.
@@ -72,8 +72,8 @@ def _variables(code: CodeType) -> list[str]:
 
 
 class Rewriter(ast.NodeTransformer):
-    def __init__(self, file: str, plan: Plan, code: CodeType) -> None:
-        self.file, self.regions, self.hoisted, self.code = file, plan.regions, plan.hoisted, code
+    def __init__(self, code: CodeType, regions: Collection[Site], hoisted: Collection[Site]) -> None:
+        self.file, self.regions, self.hoisted, self.code = code.co_filename, regions, hoisted, code
         self.shared = [*_variables(code), RESULT, RETURNED, RUNNING]
         self.spans: dict[str, Lines] = {}
         self.blocks: list[tuple[Any, Lines]] = []  # Each closure, and the lines that may run while it is watched.

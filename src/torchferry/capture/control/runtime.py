@@ -17,7 +17,7 @@ from torchferry.capture.control.branches import Region
 from torchferry.capture.control.joining import Unjoinable
 from torchferry.capture.control.lists import DynamicList, Rows, Sparse, Steps
 from torchferry.capture.control.loops import Loop
-from torchferry.capture.control.plan import Plan, Retry, Site
+from torchferry.capture.control.plan import SHORT_LOOP, Plan, Retry, Site
 from torchferry.capture.control.state import State
 from torchferry.capture.numbers import SYMBOLIC, is_symbolic, size_of
 from torchferry.errors import Unsupported
@@ -84,8 +84,9 @@ class Control:
                 break
         return self.plan.declined.get(asker, "its function cannot be rewritten")
 
-    def frozen(self, stack: Sequence[sites.Step]) -> None:
-        self.plan.rewrite_innermost(stack)
+    def frozen(self, stack: Sequence[sites.Step], value: int = 0) -> None:
+        if self._capturing and self.plan.rewrite_innermost(stack) and value > SHORT_LOOP:
+            self.plan.cut_short(stack)
 
     def watcher(self, kind: Any) -> Callable[[Any, str], Any]:
         """A `__getattribute__` that shows the running blocks each module that they touch."""

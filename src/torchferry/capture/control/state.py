@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import linecache
 import operator
+import re
 import threading
 import types
 from collections import deque
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
 
 UNSET: Any = type("Unset", (), {"__repr__": lambda self: "nothing"})()
 _INERT = (torch.Tensor, type, types.ModuleType, types.CodeType, str, bytes, int, float, type(None), *SYMBOLIC)
-_FOREIGN = ("logging", "threading", "queue", "torchferry", "_pytest", "typing")
+_FOREIGN = re.compile(r"(logging|threading|queue|torchferry|_pytest|typing|torch\._ops)(\.|$)")
 
 
 class Lasting:
@@ -195,7 +196,7 @@ class State:
 def _is_inert(node: Any) -> bool:
     kind = type(node)
     return issubclass(kind, _INERT) or (
-        str(kind.__module__).partition(".")[0] in _FOREIGN and not issubclass(kind, DynamicList)
+        bool(_FOREIGN.match(str(kind.__module__))) and not issubclass(kind, DynamicList)
     )
 
 

@@ -45,7 +45,7 @@ class _Unconverted:
     def fork(self, holds: Any) -> str:
         return "only its sizes are wanted"
 
-    def frozen(self, stack: Any) -> None:
+    def frozen(self, stack: Any, value: int = 0) -> None:
         pass
 
 

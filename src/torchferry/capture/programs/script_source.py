@@ -33,6 +33,7 @@ _STRUCTURE = {
     _METHOD_CALL: "call_method({name}, {all})",
     _FAST_PATH: "torch.backends.mha.get_fastpath_enabled()",
 }
+_HOLD_BLOCKS = ("prim::If", "prim::Loop")
 _RETURN_THEIR_LIST = ("aten::append", "aten::_set_item", "aten::add_")
 
 
@@ -45,6 +46,15 @@ def python_function(graph: Any, name: str, *, library: bool, calls: dict[str, An
     return writer.source.function(library=library)
 
 
+def _inputs(node: Any) -> list[Any]:
+    """PyTorch's iterators end with a C++ exception, which takes longer than all else that is done with a node."""
+    return list(map(node.inputsAt, range(node.inputsSize())))
+
+
+def _outputs(node: Any) -> list[Any]:
+    return list(map(node.outputsAt, range(node.outputsSize())))
+
+
 def _inlined(graph: Any) -> Any:
     """A copy without calls of functions, which Python cannot reach in a loaded file. Calls of modules stay."""
     graph = graph.copy()
@@ -52,7 +62,7 @@ def _inlined(graph: Any) -> Any:
     for call in [*graph.findAllNodes("prim::CallMethod"), *graph.findAllNodes("prim::CallFunction")]:
         callee = call.inputsAt(0).type()
         if torch_private.is_module_type(callee):
-            twin = graph.create(_METHOD_CALL, list(call.inputs())).s_("name", call.s("name"))
+            twin = graph.create(_METHOD_CALL, _inputs(call)).s_("name", call.s("name"))
         elif re.fullmatch(r"__torch__\.torch\.backends\.mha\.(\w+\.)?get_fastpath_enabled", callee.annotation_str):
             twin = graph.create(_FAST_PATH)  # Scripting makes it a constant True.
         else:
@@ -70,10 +80,11 @@ def _inlined(graph: Any) -> Any:
 def _drop_aliases(block: Any) -> None:
     """Leave each list one name. Only such a list can grow in a dynamic loop or branch."""
     for node in block.nodes():
-        kind, blocks = node.kind(), list(node.blocks())
-        for inner in blocks:
+        if (kind := node.kind()) not in (*_RETURN_THEIR_LIST, *_HOLD_BLOCKS):
+            continue
+        for inner in (blocks := list(node.blocks()) if kind in _HOLD_BLOCKS else []):
             _drop_aliases(inner)
-        for place, value in enumerate(node.outputs()):
+        for place, value in enumerate(_outputs(node)):
             is_container = value.type().kind() in ("ListType", "DictType")
             if is_container and kind in _RETURN_THEIR_LIST:
                 value.replaceAllUsesWith(node.inputsAt(0))
@@ -107,7 +118,7 @@ class _Writer:
                 self._site = node
                 continue
             self.source.at(functools.partial(_origin, self.graph, node, self._site, self.name))
-            inputs, outputs = list(map(self.text, node.inputs())), list(map(self.text, node.outputs()))
+            inputs, outputs = list(map(self.text, _inputs(node))), list(map(self.text, _outputs(node)))
             if kind == "prim::RaiseException":
                 self.source.write(f"raise RuntimeError({inputs[0]})")
                 return False
@@ -135,7 +146,7 @@ class _Writer:
                 source.write(f"[{', '.join(outputs)}] = {inputs[0]}")
                 self._locals += outputs
             case _:
-                used = any(value.uses() for value in node.outputs())
+                used = any(value.uses() for value in _outputs(node))
                 source.write(f"{', '.join(outputs)} = " * used + self._expression(node, kind, inputs))
                 self._locals += outputs * used
 

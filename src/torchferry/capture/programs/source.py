@@ -56,13 +56,14 @@ class Source:
         self.place: Place = Origin
         self._lines: list[str] = []
         self._places: list[Place] = []
+        self._literals: dict[int, str] = {}
         self._depth = 0
 
     def literal(self, value: Any) -> str:
         if value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value)):
             text = ascii(value)
             return f"({text})" if text.startswith("-") else text
-        name = f"k{len(self.names)}"
+        name = self._literals.setdefault(id(value), f"k{len(self._literals)}")
         self.names[name] = value
         return name
 
