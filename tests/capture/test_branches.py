@@ -84,7 +84,7 @@ def test_text_that_a_branch_reads_is_no_message():
 
 
 def test_common_divisors():
-    check(lambda x: x * math.gcd(len(x), 12) + math.lcm(4, len(x), int(x.sum() * 9)), *ROWS)
+    check(lambda x: x * math.gcd(len(x), 12) + math.lcm(4, len(x), int(x.sum() * 9)), ROWS[0] * 0, *ROWS)
 
 
 def test_rounding_to_digits_breaks_near_ties_as_python_does():

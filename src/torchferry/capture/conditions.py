@@ -80,6 +80,7 @@ class CaptureBuilder(Builder):
         self.conditions: dict[Any, Condition] = {}
         self.probed: dict[Dim, None] = {}  # Settled conditions, whose two sides verification tries.
         self.assumed: tuple[Dim, ...] = ()  # The conditions of the branches being recorded.
+        self.choices: dict[Any, Value] = {}  # The results of Ifs, by their condition and their two sides.
         self.autograd = False  # True if the model takes gradients.
         self.rehearsing = False  # True while only the example's results are wanted, and no graph.
         self.top: FrameType | None = None  # The frame that calls the model, while it runs.

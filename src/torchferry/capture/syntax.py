@@ -140,7 +140,7 @@ def _position(code: CodeType, offset: int) -> Any:
 @remembered
 def _children(node: ast.AST) -> list[Any]:
     """In the order in which they end."""
-    children = []
+    children: list[Any] = []
     for child in ast.iter_child_nodes(node):
         children += getattr(child, "decorator_list", ())  # These stand before their function's position.
         children += [child] if hasattr(child, "lineno") else _children(child)

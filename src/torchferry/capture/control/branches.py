@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dis
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from torchferry.capture import sites
@@ -20,6 +20,7 @@ from torchferry.graph.builder import LEAVES
 from torchferry.graph.dims import Expr
 from torchferry.graph.polynomial import Call
 
+_STAY_INSIDE = (*LEAVES, "If", "Loop", "Missing", "Foreign", "AsSize")
 _MOST_PATHS = 600
 _MOST_TERMS = 4  # A chain of choices doubles a polynomial each time. Past this, an If gives a new symbol.
 _MOST_UNKNOWNS = 10
@@ -143,32 +144,35 @@ class Region:
     def _choose(self, join: Join, leaves: list[Leaf], taken: Side, other: Side) -> None:
         g, readings = self.g, []
         for run, side in enumerate([taken, other]):
-            with side.path:
-                self.state.apply(side.changes)
+            with side.path, self.state.applied(side.changes):
                 readings.append([join.read(leaf, run) for leaf in leaves])
-                self.state.take()
         first, second = ([value for values, _ in reading for value in values] for reading in readings)
-        graphs = [Graph((), first, taken.path.scope), Graph((), second, other.path.scope)]
         g.origin = self._origins[taken.path]
-        results = _shared_results(g, graphs)
+        outside = list(zip(_outside(g, first, taken.path), _outside(g, second, other.path), strict=True))
+        # A statement that is run again should meet the same If, so that its conditions are the same too.
+        keys = [(taken.path.holds, a, b) if a and b else None for a, b in outside]
+        results = [a if a is b else g.choices.get(key) for (a, b), key in zip(outside, keys, strict=True)]
         if differing := [n for n, result in enumerate(results) if result is None]:
-            graphs = [
-                Graph((), [values[n] for n in differing], side.path.scope)
-                for values, side in ((first, taken), (second, other))
-            ]
-            holds = taken.path.holds
-            assert isinstance(holds, Expr)
-            chosen = (
-                g.branch(g.tensor(holds, DType.bool), *graphs)
-                if holds.atom
-                else g.branch(g.tensor(1 - holds, DType.bool), *graphs[::-1])
-            )
+            chosen = _branch(g, taken.path, other.path, [(first[n], second[n]) for n in differing])
             for n, value in zip(differing, chosen, strict=True):
-                sizes = zip(value.shape, first[n].shape, second[n].shape, strict=True)
-                results[n] = g.shaped(value, [_common_size(g, *three, taken.path, other.path) for three in sizes])
+                results[n] = value
+                if keys[n]:
+                    g.learn(g.choices, keys[n], value)
         supply = iter(results)
         for leaf, (values, example) in zip(leaves, readings[0], strict=True):
             join.bind(leaf, [next(supply) for _ in values], example)  # type: ignore[misc]
+
+
+def _branch(g: CaptureBuilder, taken: Path, other: Path, pairs: list[tuple[Value, Value]]) -> Iterator[Value]:
+    sides = [
+        (path.holds, Graph((), values, path.scope))
+        for path, values in zip((taken, other), zip(*pairs, strict=True), strict=True)
+    ]
+    is_plain = isinstance(taken.holds, Expr) and taken.holds.atom  # Otherwise its opposite needs no Not.
+    (holds, if_true), (_, if_false) = sides if is_plain else sides[::-1]
+    for value, (a, b) in zip(g.branch(g.tensor(holds, DType.bool), if_true, if_false), pairs, strict=True):
+        sizes = zip(value.shape, a.shape, b.shape, strict=True)
+        yield g.shaped(value, [_common_size(g, *three, taken, other) for three in sizes])
 
 
 def _chosen(a: Dim, b: Dim, taken: Path, other: Path) -> Dim:
@@ -193,23 +197,20 @@ def _divides(size: Dim) -> bool:
     return any((c.function == "floordiv" and isinstance(c.args[1], Expr)) or any(map(_divides, c.args)) for c in calls)
 
 
-def _shared_results(g: CaptureBuilder, graphs: Sequence[Graph]) -> list[Value | None]:
-    """The outputs that both sides compute alike, computed outside. The builder shares equal nodes."""
-    outputs = []
-    for graph in graphs:
-        copies: dict[Value | None, Value | None] = {value: value for value in (None, *graph.captured)}
-        for node in graph.nodes:
-            if node.op not in (*LEAVES, "If", "Loop", "Missing", "Foreign", "AsSize") and all(
-                x in copies for x in node.needs()
-            ):
-                symbols = (
-                    dims.symbols_of(*a) if isinstance(a, tuple) else dims.symbols_of(a) for a in node.attrs.values()
-                )
-                if all(found <= g.sources.keys() for found in symbols):
-                    results = g.emit(node.op, *map(copies.get, node.inputs), **node.attrs, outputs=len(node.outputs))
-                    copies.update(zip(node.outputs, results, strict=True))
-        outputs.append([copies.get(value) for value in graph.outputs])
-    return [a if a is b else None for a, b in zip(*outputs, strict=True)]
+def _outside(g: CaptureBuilder, values: list[Value], path: Path) -> list[Value | None]:
+    """The same values, computed outside the branch where that can be. The builder shares equal nodes."""
+    graph = Graph((), values, path.scope)
+    copies: dict[Value | None, Value | None] = {value: value for value in (None, *graph.captured)}
+    for node in graph.nodes:
+        attrs = (x for attr in node.attrs.values() for x in (attr if isinstance(attr, tuple) else [attr]))
+        if (
+            node.op not in _STAY_INSIDE
+            and all(x in copies for x in node.needs())
+            and dims.symbols_of(*attrs) <= g.sources.keys()
+        ):
+            results = g.emit(node.op, *map(copies.get, node.inputs), **node.attrs, outputs=len(node.outputs))
+            copies.update(zip(node.outputs, results, strict=True))
+    return list(map(copies.get, values))
 
 
 def _is_deliberate(error: Exception) -> bool:

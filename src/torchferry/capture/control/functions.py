@@ -148,7 +148,7 @@ def _type(*args: Any) -> Any:
 def _isqrt(n: Any) -> Any:
     if not isinstance(n := number(n), torch.SymInt):
         return NotImplemented
-    root = n.node.sym_float().sym_sqrt().floor().wrapped()
+    root = math.floor(FUNCTIONS[math.sqrt](n))
     return root - _int(root * root > n)  # Past 2**52, the float can round up.
 
 

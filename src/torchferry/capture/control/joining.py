@@ -254,7 +254,7 @@ class Join:
             value = False
         if leaf.kind:
             symbolic = isinstance(value, SYMBOLIC)
-            number = leaf.kind(value.node.hint if symbolic else value)
+            number = leaf.kind((value.node.hint or 0) if symbolic else value)  # A trial may have divided by zero.
             return [self.g.tensor(graph_form(value) if symbolic else value, dtype_of(leaf.dtype))], number
         slot = self.recorder.slot_of(value)
         self._roots.setdefault(slot.root, []).append(leaf)

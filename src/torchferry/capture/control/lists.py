@@ -200,11 +200,11 @@ class Sparse(DynamicList):
         vars(self).update(vars(self.laid_out(DynamicList.of([item]))), is_blank=False)
         super().__setitem__(index, item)
 
-    def __getitem__(self, *args: Any) -> Any:
+    def __getitem__(self, items: Any) -> Any:
         cause = "A list of dynamic length that starts as Nones can only be filled, and then stacked or concatenated."
         raise Unsupported(cause, "Start from an empty list, and append to it.")
 
-    extend = __contains__ = __radd__ = __getitem__
+    extend = __contains__ = __radd__ = __getitem__  # type: ignore[assignment]
 
 
 class Rows(DynamicList):

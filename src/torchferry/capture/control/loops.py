@@ -64,7 +64,8 @@ class Loop:
     def _convert(self, way: Path) -> None:
         g, state = self.g, self.state
         runs: list[Changes] = [{}]
-        join, starts = Join(state, runs, self.site), []
+        join = Join(state, runs, self.site)
+        starts: list[tuple[list[Value], Any]] = []
         for _ in range(_MOST_TRIALS):
             before = join
             with Path(g, 1, way.example) as path:
@@ -74,11 +75,9 @@ class Loop:
                 raise Unjoinable("it changes a tensor's shape in place")
             join = Join(state, runs, self.site)
             starts = [join.read(leaf, 0) for leaf in join.leaves]
-            with path:  # Reading also shows which tensors the next round may get.
-                state.apply(runs[-1])
+            with path, state.applied(runs[-1]):  # Reading also shows which tensors the next round may get.
                 flag = size_of(state.get(self.flag))
                 going, readings = g.tensor(flag, DType.bool), [join.read(leaf, len(runs) - 1) for leaf in join.leaves]
-                state.take()
             if join.outline() == before.outline():
                 break
         else:
@@ -130,8 +129,7 @@ class Loop:
             final = Join(state, [*runs, changes], self.site)
             if final.outline() != join.outline():
                 return None
-            with rehearsal:
-                state.apply(changes)
+            with rehearsal, state.applied(changes):
                 return [final.read(leaf, len(runs))[1] for leaf in final.leaves]
         finally:
             g.rehearsing = False

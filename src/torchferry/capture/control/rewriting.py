@@ -11,8 +11,8 @@ import ast
 import copy
 import dis
 import itertools
-import math
 import pickle
+import sys
 from collections.abc import Collection
 from types import CodeType
 from typing import Any
@@ -108,9 +108,9 @@ class Rewriter(ast.NodeTransformer):
         body = self._block([*function.body, *ending])
         # Names are declared last, since loops add their flags as they are met.
         globals_ = f"global {', '.join(self.global_names)}\n" if self.global_names else ""
-        spans = [(name, *self.spans.get(name, (0, math.inf))) for name in self.shared]
+        spans = [(name, self.spans.get(name, (0, sys.maxsize))) for name in self.shared]
         for block, (start, end) in self.blocks:  # A block gets only the variables that are in use around it.
-            names = [name for name, first, last in spans if first <= end and start <= last]
+            names = [name for name, (first, last) in spans if first <= end and start <= last]
             block.body[:0] = _code(f"{globals_}nonlocal {', '.join(names)}", block)
         own = [name for name in self.shared if name not in self.outer_names]
         head = globals_ + "".join(f"nonlocal {name}\n" for name in self.outer_names)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import linecache
 import operator
@@ -147,7 +148,7 @@ class State:
                 changes[place] = _copied(holder)
                 _refill(holder, before)
         for place in [key for key in changes if key in self._lists]:
-            self._take_by_value(place, changes)  # type: ignore[arg-type]
+            self._take_by_value(place, changes)
         with torch_private.without_modes():
             for root, (held, real, contents) in self.journal.before.items():
                 if root.held is not held:
@@ -159,7 +160,7 @@ class State:
     def _take_by_value(self, place: Place, changes: Changes) -> None:
         """If all that hold a list are watched, say that they hold a new one. Then its length can become dynamic."""
         old = self._lists[place]
-        holders: list[str | Place] = [name for name, value in self.start.items() if value is old]
+        holders: list[Any] = [name for name, value in self.start.items() if value is old]
         holders += [
             key for key, (_, before) in self.places.items() if not key.lasting for x in _items(before) if x is old
         ]
@@ -182,6 +183,14 @@ class State:
             arguments = () if depth else code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
             roots += map(self.start.get, arguments)
         return sum(node is target for node in self._references(roots, {}, into_modules=True))
+
+    @contextlib.contextmanager
+    def applied(self, changes: Changes) -> Iterator[None]:
+        try:
+            self.apply(changes)
+            yield
+        finally:
+            self.take()
 
     def apply(self, changes: Changes) -> None:
         for key, value in changes.items():
