@@ -66,7 +66,7 @@ ROUNDING = """
 {x}.sigmoid(); {x}.tanh(); {x}.softmax({a}); {x}.log_softmax({a}); {x}.mean({a}); {x} / 3; F.gelu({x}); F.silu({x})
 F.hardswish({x}); F.elu({x}); F.leaky_relu({x}); F.softplus({x}); {x}.logsumexp({a}); {x}.norm(dim={a}); {x}.sin()
 F.layer_norm({x}, (4,), eps=1); F.rms_norm({x}, (4,), eps=1); F.avg_pool1d({x}, 2, {n}, 1, ceil_mode=True)
-F.adaptive_avg_pool2d({x}, {n}); F.interpolate({x}, scale_factor=2.0, mode='linear'); F.instance_norm({x}, eps=1)
+F.adaptive_avg_pool2d({x}[None], {n}); F.interpolate({x}, scale_factor=2.0, mode='linear'); F.instance_norm({x}, eps=1)
 F.batch_norm({x}.mT, weight({x}, 4), weight({x}, 4).abs() + 1); F.scaled_dot_product_attention({x}, {y}, {y})
 """
 MOVES, CONTINUOUS, JUMPS, ROUNDING = (
@@ -75,6 +75,8 @@ MOVES, CONTINUOUS, JUMPS, ROUNDING = (
 SIZES = [(3, 5), (6, 2), (1, 4), (2, 1), (0, 3), (2, 0), (0, 0)]
 # Given an empty tensor, PyTorch does not check these operators' arguments, and some of them then crash.
 _UNCHECKED = ("softmax", "_norm", "attention", "conv_transpose", "mode=", "mean", "adaptive")
+# Casts of NaN are undefined, and docs/limits.md lists the rest.
+_FINITE_ONLY = (".to(", ".long()", "max_pool", "mode=", "attention", "log_softmax", "gelu")
 _EXACT_UP_TO = 256  # Whole numbers, in bfloat16.
 
 
@@ -82,16 +84,29 @@ def weight(like, *shape):
     return (torch.arange(torch.Size(shape).numel()) * 7 % 5 - 2).reshape(shape).to(like.dtype)
 
 
+def drawn(shape, dtype, extreme, generator):
+    """Small whole numbers. If `extreme`, a few are not finite, or near the ends of an integer type."""
+    x = torch.randint(-3, 4, shape, generator=generator).to(dtype)
+    if not extreme or dtype is torch.bool:
+        return x
+    limits = None if dtype.is_floating_point else torch.iinfo(dtype)
+    rare = [limits.max, limits.min + 1, limits.max // 3] if limits else [torch.nan, torch.inf, -torch.inf]
+    choice = torch.randint(24, shape, generator=generator)
+    return torch.where(choice < 3, torch.tensor(rare, dtype=dtype)[choice % 3], x)
+
+
 def tried(expression, names):
-    """The value, or None if PyTorch raises an error or it grows too large."""
+    """The value, or None if PyTorch raises an error, if it has no one answer, or if the value grows too large."""
     if any(name in expression for name in _UNCHECKED) and not all(x.numel() for x in names.values()):
+        return None
+    if any(name in expression for name in _FINITE_ONLY) and not all(x.isfinite().all() for x in names.values()):
         return None
     try:
         y = eval(expression, globals(), names)
     except (RuntimeError, IndexError, ValueError, TypeError, AssertionError):
         return None
-    in_range = not (y.double().abs() > _EXACT_UP_TO).any()
-    return y if y.numel() < 3000 and y.ndim < 6 and in_range else None
+    rounds = y.is_floating_point() and (y[y.isfinite()].abs() > _EXACT_UP_TO).any()
+    return y if y.numel() < 3000 and y.ndim < 6 and not rounds else None
 
 
 def generated(seed):
@@ -100,7 +115,8 @@ def generated(seed):
     dtype, opset = getattr(torch, rng.choice(DTYPES)), rng.choice([*OPSETS, 9, 10, 11, 13])
     opset = max(opset, 13) if dtype is torch.bfloat16 else opset
     sizes = SIZES[: 4 if opset < 14 else None] if rng.random() < 0.8 else [rng.choice(SIZES)] * 2
-    runs = [{"v0": torch.randint(-3, 4, (*size, 4), generator=generator).to(dtype)} for size in sizes]
+    extreme = rng.random() < 0.3
+    runs = [{"v0": drawn((*size, 4), dtype, extreme, generator)} for size in sizes]
     lines, exact, length = [], True, rng.randint(2, 8)
     for _ in range(10 * length):
         x, kind = f"v{len(lines)}", rng.choice([MOVES, MOVES, CONTINUOUS, CONTINUOUS, JUMPS, ROUNDING])
@@ -122,7 +138,18 @@ def generated(seed):
     return source, [names["v0"] for names in runs], {"opset": opset, "optimize": rng.random() < 0.7}
 
 
-@settings(max_examples=150 if settings().derandomize else settings().max_examples)
+class OnWeight(torch.nn.Module):
+    """The function of a stored tensor, so that it is folded."""
+
+    def __init__(self, function, x):
+        super().__init__()
+        self.function, self.stored = function, torch.nn.Buffer(x)
+
+    def forward(self):
+        return self.function(self.stored)
+
+
+@settings(max_examples=120 if settings().derandomize else settings().max_examples)
 @given(st.integers(0, 2**32))
 def test_generated_graph(seed):
     source, inputs, options = generated(seed)
@@ -131,5 +158,6 @@ def test_generated_graph(seed):
     exec(source, scope)
     try:
         check(scope["function"], *inputs, **options)
+        check(OnWeight(scope["function"], inputs[0]), (), **options)
     except ExportError as error:
         assert "fault in torchferry" not in str(error)

@@ -17,6 +17,12 @@ def sizes(*, value: Dim | Shape) -> Type:
     return Type(DType.int64, (len(value),) if isinstance(value, tuple) else ())
 
 
+@shape_rule("Holds")
+def holds(*, value: Dim) -> Type:
+    """Ours: a Dim that is 0 or 1, as a bool scalar."""
+    return Type(DType.bool, ())
+
+
 @shape_rule("AsSize")
 def as_size(x: Value, *, symbol: Symbol) -> Type:
     """Ours: returns its int64 scalar, and defines `symbol` as that number."""

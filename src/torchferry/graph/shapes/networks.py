@@ -55,3 +55,15 @@ def scaled_attention(q: Value, k: Value, v: Value, mask: Value | None = None, *,
     batch = broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3], mask.shape[:-3] if mask else ())
     heads = broadcast_shapes(k.shape[-3:-2], v.shape[-3:-2]) if q.shape[-3:-2] in ((), (1,)) else q.shape[-3:-2]
     return Type(q.dtype, (*batch, *heads, q.shape[-2], v.shape[-1]))
+
+
+@shape_rule("Rotate", "RotaryEmbedding")
+def rotate(x: Value, cos: Value, sin: Value) -> Type:
+    """Rotate is ours: `x * cos + concat(-b, a) * sin`, for the halves a and b of the last axis of x."""
+    return Type(x.dtype, x.shape)
+
+
+@shape_rule("Attention")
+def attention(q: Value, k: Value, v: Value, mask: Value | None = None, **_: Any) -> Type:
+    """With four axes: batch, heads, rows and features."""
+    return Type(q.dtype, (*q.shape[:-1], v.shape[-1]))
