@@ -74,3 +74,12 @@ def test_a_recurrent_layer_on_a_slice_that_is_empty(layer):
 
 def test_a_norm_of_a_slice_that_is_empty():
     check(lambda x: F.instance_norm(x[:, :, 2:].sin()), torch.randn(2, 3, 5, 4), torch.randn(2, 3, 2, 4))
+
+
+def test_a_size_that_many_layers_have_nested():
+    def model(x):
+        for _ in range(80):
+            x = torch.cat([x[::2], x[:3]])
+        return x + torch.arange(x.shape[0])
+
+    check(model, torch.randn(9), torch.randn(2))
