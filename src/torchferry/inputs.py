@@ -20,7 +20,7 @@ from torchferry.graph.dims import Symbol
 _PLAIN = (int, float, complex, str, bytes, type(None), enum.Enum, torch.dtype, torch.device, slice, range)
 
 
-class RecordedAxis(NamedTuple):
+class DynamicAxis(NamedTuple):
     """A dynamic axis, as the user or an ExportedProgram declares it. Its size is `scale * root + offset`."""
 
     root: Hashable  # The same for all axes that are tied together.
@@ -32,7 +32,7 @@ class RecordedAxis(NamedTuple):
     optional: bool = False  # From Dim.AUTO.
 
 
-Declared = dict[tuple[str, int], RecordedAxis]  # By input name and axis.
+Declared = dict[tuple[str, int], DynamicAxis]  # By input name and axis.
 
 
 class Call:
@@ -64,7 +64,7 @@ class Call:
         self.paths = [path for path, _ in found]
         self.names = [trees.name_of(path, "") for path in self.paths]
         self.tensors = [tensor.detach() for _, tensor in found]
-        self.recorded_axes: list[dict[int, RecordedAxis]] | None = None  # By tensor, if the model has its own.
+        self.recorded_axes: list[dict[int, DynamicAxis]] | None = None  # By tensor, if the model has its own.
 
     def apply(self, function: Callable[..., Any], tensors: Sequence[torch.Tensor]) -> Any:
         """Call the function with other tensors in place of the example's."""
@@ -175,7 +175,7 @@ def declare_axes(call: Call, names: Sequence[str], dynamic_shapes: Any, dynamic_
             size = tensor.shape[axis]
             if dynamic_shapes is None and isinstance(spec, str) and sizes.setdefault(spec, size) != size:
                 # In `dynamic_axes` a name is only a label, so one that stands for two sizes becomes two.
-                declared[name, axis] = RecordedAxis((name, axis), f"{spec}_{name}_{axis}")
+                declared[name, axis] = DynamicAxis((name, axis), f"{spec}_{name}_{axis}")
             elif entry := _entry(spec, name, axis, size):
                 declared[name, axis] = entry
     if call.recorded_axes is not None:
@@ -183,7 +183,7 @@ def declare_axes(call: Call, names: Sequence[str], dynamic_shapes: Any, dynamic_
     return _symbolic(tensors, declared)
 
 
-def _entry(spec: Any, name: str, axis: int, example: int) -> RecordedAxis | None:
+def _entry(spec: Any, name: str, axis: int, example: int) -> DynamicAxis | None:
     """Read None, an int, a name, or any kind of torch.export.Dim. A root that the user named is that name."""
     hint = getattr(getattr(spec, "type", None), "name", "")  # Of Dim.AUTO, Dim.DYNAMIC and Dim.STATIC.
     if spec is None or hint == "STATIC" or (isinstance(spec, int) and spec == example):
@@ -194,11 +194,11 @@ def _entry(spec: Any, name: str, axis: int, example: int) -> RecordedAxis | None
         raise WrongArgument(f"{spec!r} is not a name or a Dim for axis {axis} of {name!r}, whose size is {example}.")
     low, high = getattr(root, "min", None) or 0, getattr(root, "max", None)
     offset, scale = (spec.fn(0), spec.fn(1) - spec.fn(0)) if root is not spec else (0, 1)
-    return RecordedAxis(label or (name, axis), label, low, high, scale, offset, hint == "AUTO")
+    return DynamicAxis(label or (name, axis), label, low, high, scale, offset, hint == "AUTO")
 
 
 def _renamed(
-    recorded: Mapping[str, Mapping[int, RecordedAxis]], given: Declared, tensors: Mapping[str, torch.Tensor]
+    recorded: Mapping[str, Mapping[int, DynamicAxis]], given: Declared, tensors: Mapping[str, torch.Tensor]
 ) -> Declared:
     """A program keeps its dynamic axes. What the user gives can only name them."""
     labels: dict[Hashable, str] = {}

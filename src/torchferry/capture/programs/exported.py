@@ -13,7 +13,7 @@ import torch
 from torchferry.capture.programs import scalars, torch_private
 from torchferry.capture.programs.source import Source, frames_in, users_frame
 from torchferry.errors import ExportError, Origin
-from torchferry.inputs import Call, RecordedAxis
+from torchferry.inputs import Call, DynamicAxis
 from torchferry.torch_private import Overload
 
 _HINTS = ("aten::sym_constrain_range", "aten::sym_constrain_range_for_size", "aten::_assert_tensor_metadata")
@@ -61,7 +61,7 @@ class Exported:
         call.recorded_axes = [axes.get(id(tensor), {}) for tensor in call.tensors]
         return call
 
-    def _axes(self, node: Any, given: Any) -> dict[int, RecordedAxis]:
+    def _axes(self, node: Any, given: Any) -> dict[int, DynamicAxis]:
         taken = node.meta.get("val")
         if isinstance(taken, torch.Tensor) and isinstance(given, torch.Tensor):
             sizes = [size.node.expr if isinstance(size, torch.SymInt) else size for size in taken.shape]
@@ -77,7 +77,7 @@ class Exported:
         taken, given = (f"{x.dtype}{list(x.shape)}" if isinstance(x, torch.Tensor) else repr(x) for x in (taken, given))
         raise ExportError(f"The ExportedProgram takes {node.name!r} as {taken}, but args give {given}.")
 
-    def _axis(self, size: Any) -> RecordedAxis:
+    def _axis(self, size: Any) -> DynamicAxis:
         expression = size.node.expr
         offset, term = expression.as_coeff_Add()
         scale, root = term.as_coeff_Mul()
@@ -88,7 +88,7 @@ class Exported:
         low, high = (int(x) if x.is_Integer else None for x in (span.lower, span.upper)) if span else (None, None)
         # Without a Dim of the user's, a least size of 2 is only how torch.export traces: the program takes 0 and 1.
         low = 0 if low is None or (low == 2 and not name) else low
-        return RecordedAxis(str(root), name, low, high, int(scale), int(offset))
+        return DynamicAxis(str(root), name, low, high, int(scale), int(offset))
 
 
 def _python_function(module: Any) -> Callable[..., Any]:
