@@ -62,7 +62,7 @@ class Compiled:
     def _run(self, inputs: Tensors) -> list[torch.Tensor]:
         dense = (as_real(x).cpu().contiguous() for x in inputs)
         results = self._machine([x.clone() if x.data_ptr() % _ALIGNMENT else x for x in dense])
-        return list(map(torch.from_dlpack, results))
+        return list(map(torch.utils.dlpack.from_dlpack, results))
 
     def runner(self, graph: Graph | None = None) -> Runner:
         """For the verifier. Code for another CPU is stood in for by the same graph, compiled for this one."""

@@ -136,3 +136,8 @@ def test_an_axis_that_cannot_change_does_not_cost_a_run_for_each_other():
 def test_a_model_that_reads_the_strides_of_its_example():
     with pytest.raises(ExportError, match="on the example made contiguous"):
         torchferry.export(lambda x: x + x.is_contiguous(), R(2, 3).t())
+
+
+def test_a_frozen_size_that_matters_only_at_zero():
+    with pytest.raises(ExportError, match="freeze"):
+        torchferry.export(lambda x, n: x.softmax(n.shape[0]), (R(5, 5), R(1)), dynamic_shapes=[None, {0: "n"}])

@@ -85,8 +85,11 @@ def sizes_to_try(axes: Axes, symbols: Sequence[Symbol], *, larger: bool) -> Iter
             yield sizes
 
 
-def other_sides(condition: Dim, axes: Axes) -> Iterator[Sizes]:
-    """Input sizes at which a condition is not as it is for the example."""
+def other_sides(condition: Dim, axes: Axes, *, empty: bool = False) -> Iterator[Sizes]:
+    """Input sizes at which a condition is not as it is for the example. With `empty`, those that have one axis at 0."""
     opposite = 1 - condition if value_at(condition, axes.example) else condition
-    if isinstance(opposite, Expr):
+    if isinstance(opposite, Expr) and empty:
+        emptied = (axes.example | {symbol: 0} for symbol in axes.example if symbol in opposite.symbols)
+        yield from (sizes for sizes in emptied if value_at(opposite, sizes) and _allowed(sizes, axes))
+    elif isinstance(opposite, Expr):
         yield from witnesses(opposite, axes.example, lambda sizes: _allowed(sizes, axes))

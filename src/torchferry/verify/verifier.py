@@ -86,20 +86,28 @@ class Verifier(Checker):
         return (c for c in self.captured.conditions if not (c.on_input_sizes and is_harmless(c.holds, c.frozen)))
 
     def _is_harmless(self, holds: Dim, frozen: bool) -> bool:
-        tried = False
-        for sizes in probes.other_sides(holds, self.axes):
-            tried = True
-            for scale in (1, 37):
-                inputs = probes.inputs_at(self.call.tensors, self.axes, sizes, scale)
-                if (want := self._try_eager(inputs)) is None:
-                    continue
-                try:
-                    # A frozen number can matter at any size, so a few equal answers show nothing.
-                    if frozen or (verdict := self._verdict(inputs, want)).fault or verdict.doubt:
-                        return False
-                except NoKernel:
-                    return False
+        tried = accepted = False
+        for empty in (
+            False,
+            True,
+        ):  # An empty axis is a last resort: some of ONNX Runtime's kernels do not survive one.
+            for sizes in () if accepted else probes.other_sides(holds, self.axes, empty=empty):
+                tried = True
+                for scale in (1, 37):
+                    inputs = probes.inputs_at(self.call.tensors, self.axes, sizes, scale)
+                    if (want := self._try_eager(inputs)) is not None:
+                        accepted = True
+                        # A frozen number can matter at any size, so a few equal answers show nothing.
+                        if frozen or not self._surely_matches(inputs, want):
+                            return False
         return tried
+
+    def _surely_matches(self, inputs: Tensors, want: Tensors) -> bool:
+        try:
+            verdict = self._verdict(inputs, want)
+        except NoKernel:
+            return False
+        return not (verdict.fault or verdict.doubt)
 
     def _probe_branches(self) -> None:
         for condition in filter(is_input_size, self.captured.probed):
