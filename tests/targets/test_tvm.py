@@ -94,6 +94,15 @@ def test_transformer_layer():
     assert len(program.verification.inputs) > 1
 
 
+def test_a_chaotic_model_is_verified_step_by_step():
+    def model(x):
+        for _ in range(12):
+            x = (x.tanh() * 9).sin()
+        return x
+
+    assert "Each step matches" in str(torchferry.to_tvm(model, R(40)).verification)
+
+
 def test_equal_layers_share_their_kernels():
     few, many = (check(nn.Sequential(*(nn.Linear(8, 8) for _ in range(n))), R(2, 8)) for n in (1, 5))
     assert kernels(few) == kernels(many)
