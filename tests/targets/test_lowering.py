@@ -72,8 +72,17 @@ def test_a_recurrent_layer_on_a_slice_that_is_empty(layer):
     check(lambda x: rnn(x[:, 1:]), torch.randn(2, 3, 4), torch.randn(2, 1, 4))
 
 
-def test_a_norm_of_a_slice_that_is_empty():
-    check(lambda x: F.instance_norm(x[:, :, 2:].sin()), torch.randn(2, 3, 5, 4), torch.randn(2, 3, 2, 4))
+def test_a_norm_of_empty_channels():
+    check(lambda x: F.instance_norm(x.sin()), torch.randn(2, 3, 5), torch.randn(2, 3, 0))
+
+
+def test_a_norm_after_convolutions_stays_one_node():
+    nn = torch.nn
+    model = nn.Sequential(
+        nn.Conv2d(3, 4, 3, 2, 1), nn.Upsample(scale_factor=2), nn.GroupNorm(2, 4), nn.InstanceNorm2d(4)
+    )
+    proto = check(model, torch.randn(2, 3, 8, 6), torch.randn(1, 3, 5, 9))
+    assert operators(proto).count("InstanceNormalization") == 2
 
 
 def test_a_size_that_many_layers_have_nested():

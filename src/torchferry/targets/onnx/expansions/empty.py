@@ -12,7 +12,7 @@ from torchferry.targets.onnx.lowerer import Lowerer, expands
 _POOLS = ("AveragePool", "GlobalAveragePool")
 
 
-def may_vanish(size: Dim) -> bool:
+def _may_vanish(size: Dim) -> bool:
     """Whether a size can be 0 though no input is empty, as a count of detections can.
 
     An empty input alone does not earn a detour, since common models would all take it. See docs/limits.md.
@@ -43,7 +43,7 @@ def reshape_to_empty(g: Lowerer, x: Value, *, shape: Shape) -> Value | None:
         return None
     if 0 in shape:
         return g.full(shape, 0, x.dtype)
-    if not zeros_that_miscopy(x, shape) or not any(map(may_vanish, shape)):
+    if not zeros_that_miscopy(x, shape) or not any(map(_may_vanish, shape)):
         return None
     # Go by way of a shape whose every size is 0 when there are no elements.
     count = dims.prod(shape)
@@ -62,7 +62,7 @@ def expand_to_empty(g: Lowerer, x: Value, *, shape: Shape) -> Value | None:
 def one_row_at_least(g: Lowerer, *inputs: Any, **attrs: Any) -> list[Value] | None:
     """ONNX Runtime aborts the process on an empty batch."""
     batch, count, is_packed = inputs[0].shape[1], len(g.node.outputs), any(inputs[4:5])
-    if is_packed or not may_vanish(batch):
+    if is_packed or not _may_vanish(batch):
         return None
     pads = [0, 0, 0, 0, dims.maximum(batch, 1) - batch, 0]
     padded = [g.Pad(x, pads=pads) if x and place in (0, 5, 6) else x for place, x in enumerate(inputs)]

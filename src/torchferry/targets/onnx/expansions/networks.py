@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from torchferry.graph import Value
-from torchferry.targets.onnx.expansions.empty import may_vanish
+from torchferry.optimize.facts import never_empty
 from torchferry.targets.onnx.lowerer import Lowerer, emulates, expands
 
 
@@ -35,8 +35,8 @@ def rms_norm(g: Lowerer, x: Value, scale: Value, *, axis: int, epsilon: float) -
 
 @expands("InstanceNormalization")
 def instance_norm(g: Lowerer, x: Value, scale: Value, bias: Value, *, epsilon: float) -> Value | None:
-    """ONNX Runtime's kernel crashes on channels that have no elements."""
-    if g.has_kernel and not any(map(may_vanish, x.shape[2:])):
+    """ONNX Runtime's kernel crashes on channels that have no elements. After a convolution, they have some."""
+    if g.has_kernel and never_empty(*x.shape[2:]):
         return None
     spatial = range(1, x.rank - 1)
     return _unit_scale(g, x, 2, epsilon, centre=True) * scale.unsqueeze(*spatial) + bias.unsqueeze(*spatial)
