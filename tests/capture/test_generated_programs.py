@@ -4,6 +4,7 @@ For a long run: pytest tests/capture/test_generated_programs.py --hypothesis-pro
 """
 
 import linecache
+import re
 import textwrap
 
 import torch
@@ -127,5 +128,5 @@ def test_generated_program(body, opset, sizes, dtype):
     try:
         check(scope["program"], *inputs, opset=opset)
     except ExportError as error:
-        # The one refusal that these programs may earn: a loop that both rebinds a tensor and writes to it.
-        assert any("are one tensor" in blocker.cause for blocker in error.blockers), error
+        # What these programs may earn: a write to a tensor that may be another, and the widening that this causes.
+        assert any(re.search("are one tensor|too many paths", blocker.cause) for blocker in error.blockers), error

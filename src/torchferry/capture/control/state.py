@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import linecache
-import operator
 import re
 import threading
 import types
@@ -22,6 +21,7 @@ from torchferry.capture.control.lists import DynamicList
 from torchferry.capture.control.rewriting import BLOCK
 from torchferry.capture.numbers import SYMBOLIC
 from torchferry.capture.tensor import Traced
+from torchferry.model import refill, same_items
 
 if TYPE_CHECKING:
     from torchferry.capture.recorder import Recorder
@@ -134,7 +134,7 @@ class State:
         if not self.watches(value) or isinstance(value, LASTING):
             return value
         if (place := self._held[id(_contents_holder(value))]) in changes:
-            _refill(_contents_holder(value := copy.copy(value)), changes[place])
+            refill(_contents_holder(value := copy.copy(value)), changes[place])
         return value
 
     def take(self) -> Changes:
@@ -144,9 +144,9 @@ class State:
                 changes[name] = now
                 self._set(name, before)
         for place, (holder, before) in self.places.items():
-            if not _same(holder, before):
+            if not same_items(holder, before):
                 changes[place] = _copied(holder)
-                _refill(holder, before)
+                refill(holder, before)
         for place in [key for key in changes if key in self._lists]:
             self._take_by_value(place, changes)
         with torch_private.without_modes():
@@ -167,7 +167,7 @@ class State:
         if len(holders) != self._count_references(old):
             return
         new = copy.copy(old)
-        _refill(_contents_holder(new), changes.pop(place))
+        refill(_contents_holder(new), changes.pop(place))
         for key in holders:
             changes.setdefault(key, _copied(self.at_start(key)) if isinstance(key, Place) else old)
         for key, value in changes.items():
@@ -197,7 +197,7 @@ class State:
             if isinstance(key, str):
                 self._set(key, value)
             elif isinstance(key, Place):
-                _refill(self.places[key][0], value)
+                refill(self.places[key][0], value)
             else:
                 self.recorder.writes.overwrite(key, value.slot)
 
@@ -215,12 +215,12 @@ def _swapped(value: Any, old: Any, new: Any, passed: set[int]) -> Any:
         return new if value is old else value
     if isinstance(value, tuple):
         items = [_swapped(item, old, new, passed) for item in value]
-        return value if _same(value, items) else getattr(value, "_make", type(value))(items)
+        return value if same_items(value, items) else getattr(value, "_make", type(value))(items)
     if (holder := _contents_holder(value)) is not None and id(holder) not in passed:
         passed.add(id(holder))
         items = [_swapped(item, old, new, passed) for item in _items(holder)]
-        if not _same(_items(holder), items):
-            _refill(holder, dict(zip(holder, items, strict=True)) if isinstance(holder, dict) else items)
+        if not same_items(_items(holder), items):
+            refill(holder, dict(zip(holder, items, strict=True)) if isinstance(holder, dict) else items)
     return value
 
 
@@ -260,23 +260,3 @@ def _items(holder: Any) -> Any:
 
 def _copied(holder: Any) -> Any:
     return dict(holder.items()) if isinstance(holder, dict) else list(holder)
-
-
-def _same(holder: Any, before: Any) -> bool:
-    if len(holder) != len(before):
-        return False
-    same_values = not isinstance(holder, dict) or all(map(operator.is_, holder.values(), before.values()))
-    return same_values and all(map(operator.is_, holder, before))
-
-
-def _refill(holder: Any, contents: Any) -> None:
-    if isinstance(holder, dict):  # Never empty in between: it may be a module's globals.
-        kept = set(map(id, contents))
-        for key in [key for key in holder if id(key) not in kept]:
-            del holder[key]
-        for key, value in contents.items():
-            if holder.get(key, UNSET) is not value:
-                holder[key] = value
-    else:
-        holder.clear()
-        (holder.update if isinstance(holder, set) else holder.extend)(contents)
