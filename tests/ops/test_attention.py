@@ -136,3 +136,13 @@ def test_ranks_and_broadcasting(opset, shapes):
 @pytest.mark.parametrize("opset", [13, 23])
 def test_no_keys(opset):
     check(F.scaled_dot_product_attention, inputs(2, 3, 5), inputs(2, 3, 0), opset=opset)
+
+
+def test_a_dynamic_scale_does_not_round_the_queries():
+    def model(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    def inputs(width):
+        return *(torch.rand(3, 8, 20, width) * 18 - 9).bfloat16(), torch.randn(20, 20).bfloat16()
+
+    check(model, inputs(8), inputs(6), opset=14)

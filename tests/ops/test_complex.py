@@ -104,3 +104,8 @@ def test_real_tensors_keep_their_views_under_real_and_conj():
         return base
 
     check(model, R(2), R(2))
+
+
+def test_equal_compares_both_parts():
+    z = C(3)
+    check(lambda a, b: a * torch.equal(a, b), (z, z.clone()), (z, z.conj_physical()))

@@ -86,3 +86,9 @@ def test_expert_weights_are_cut_when_the_file_is_written():
 
     proto = check(Experts(), *((torch.randn(ends[-1], 4), torch.tensor(ends).int()) for ends in [(1, 3, 4), (0, 5, 5)]))
     assert [tuple(x.dims) for x in proto.graph.initializer if len(x.dims) > 1] == [(4, 8)] * 3
+
+
+def test_the_grouped_product_of_transformers_needs_no_branch():
+    pytest.importorskip("transformers.integrations.moe")
+    inputs = ((torch.randn(ends[-1], 4), torch.randn(3, 4, 8), torch.tensor(ends)) for ends in [(1, 3, 4), (0, 5, 5)])
+    assert "If" not in operators(check(torch.ops.transformers.grouped_mm_fallback, *inputs))

@@ -41,6 +41,14 @@ def test_operator(name):
         assert verdict.kind != "WRONG", f"opset {opset}, dynamic={dynamic}: {verdict}"
 
 
+@pytest.mark.parametrize("name", ["add", "amax", "cumsum", "gather", "nn.functional.huber_loss", "quantile", "where"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_awkward_values_and_sizes(name, dtype):
+    for case in quick_cases(name, dtype, 2):
+        verdict = judge(case, 20, dynamic=True, stress=True)
+        assert verdict.kind != "WRONG", str(verdict)
+
+
 def test_the_table_lists_operators_that_exist():
     assert len(LOWEST_OPSETS) > len(OPERATORS) / 2
     assert LOWEST_OPSETS.keys() <= OPERATORS.keys()

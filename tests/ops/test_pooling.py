@@ -124,3 +124,8 @@ def test_max_pool_backward_adds_where_windows_overlap():
         return torch.ops.aten.max_pool2d_with_indices_backward(values, x, 3, 1, 0, 1, False, indices)
 
     check(model, torch.randn(2, 2, 6, 7), torch.randn(1, 2, 9, 4))
+
+
+@pytest.mark.parametrize("batch", [(), (2, 1, 3)])
+def test_pooling_to_one_pixel_takes_any_rank(batch):
+    check(lambda x: F.adaptive_avg_pool2d(x, 1), torch.randn(*batch, 3, 5), torch.randn(*batch, 4, 2))

@@ -66,8 +66,9 @@ def attention(
     if enable_gqa and not (dims.is_static(heads) and len(set(heads[1:])) == 1):
         k, v = _per_query_head(k, q), _per_query_head(v, q)
     scale = _scale(q, scale)
-    if isinstance(scale, Value):
-        q, scale = q * scale.to(q.dtype), 1.0
+    if isinstance(scale, Value):  # Softmax would magnify the rounding of a scaled 16-bit query.
+        q, k, v, scale = wide(q) * scale, wide(k), wide(v), 1.0
+        mask = mask and wide(mask)
     return g.ScaledAttention(q, k, v, mask, causal=causal, scale=scale)
 
 

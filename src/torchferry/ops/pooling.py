@@ -123,6 +123,8 @@ def _bins(g: Builder, old: Dim, new: Dim) -> tuple[Value, Value, Value]:
 def adaptive_avg_pool(g: Builder, x: Value, sizes: Sizes, *, op: str) -> Value:
     count = _spatial_rank(op)
     sizes = per_axis(sizes, count)
+    if x.rank - count not in (1, 2):  # PyTorch takes any rank if it is only a mean.
+        return NotImplemented
 
     def average(x: Value) -> Value:
         if 0 in sizes:
