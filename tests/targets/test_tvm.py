@@ -155,6 +155,12 @@ def test_sorting_and_sizes_that_depend_on_data():
     check(model, R(3, 7).round(), R(2, 45).round(), torch.zeros(1, 2))
 
 
+def test_a_size_that_turns_out_to_be_fixed():
+    check(
+        lambda x, y: (x.unique(dim=0, return_counts=True), y.unique_consecutive(return_counts=True)), (R(0, 5), R(()))
+    )
+
+
 @pytest.mark.parametrize("make", [nn.GRU, lambda *sizes: nn.LSTM(*sizes, bidirectional=True)])
 def test_recurrent_layers_over_many_steps(make):
     check(make(4, 3), R(5, 2, 4), R(3000, 1, 4))

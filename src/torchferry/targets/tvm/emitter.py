@@ -155,7 +155,12 @@ class Emitter:
             variables = self.frame.variables
             return variables[atom] if atom in variables else self.size(self.frame.aliases[atom])
 
-        return ex.size_expression(size, of_atom)
+        return ex.size_expression(self._plainest(size), of_atom)
+
+    def _plainest(self, size: Dim) -> Dim:
+        """An int if every symbol in it stands for one. Relax cannot work out an expression that has no variable."""
+        numbers = {s: n for s in dims.symbols_of(size) if isinstance(n := self.frame.aliases.get(s), int)}
+        return size if (value := dims.value_at(size, numbers)) is None else value
 
     def agree(self, stated: Sequence[Dim], actual: Sequence[Dim], message: str = "") -> None:
         """Define the symbols that the stated sizes bring in, and have the run check all that was assumed of them."""
@@ -164,7 +169,7 @@ class Emitter:
                 if not (form := dims.linear(size)):
                     raise Unsupported(f"The size {size} cannot be worked out here.", "Make that axis static.")
                 symbol, scale, offset = form
-                value = self.frame.aliases[symbol] = (found - offset) // scale
+                value = self.frame.aliases[symbol] = self._plainest((found - offset) // scale)
                 bounds = [(dims.ge, symbol.low, "at least"), (dims.le, symbol.high, "at most")]
                 for test, bound, words in bounds:
                     if math.isfinite(bound):
