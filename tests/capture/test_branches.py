@@ -493,6 +493,65 @@ def test_a_change_deep_in_the_model_is_seen(change):
         exported(model, SIGNS[0])
 
 
+class Slotted:
+    __slots__ = ("scale",)
+    shared = 1
+
+
+def advances_an_iterator(x):
+    scales = iter([1, 2, 3])
+    return (x * next(scales) if x.sum() > 0 else x) * next(scales)
+
+
+def advances_a_generator(x):
+    scales = (n for n in (1, 2, 3))
+    return (x * next(scales) if x.sum() > 0 else x) * next(scales)
+
+
+def writes_to_an_array(x):
+    scale = np.ones(1)
+    if x.sum() > 0:
+        scale[0] = 5
+    return x * float(scale[0])
+
+
+def sets_a_slot(x):
+    (held := Slotted()).scale = 1
+    if x.sum() > 0:
+        held.scale = 5
+    return x * held.scale
+
+
+def sets_a_class_attribute(x):
+    Slotted.shared = 1
+    if x.sum() > 0:
+        Slotted.shared = 5
+    return x * Slotted.shared
+
+
+def appends_through_a_bound_method(x):
+    add = (parts := [x]).append
+    if x.sum() > 0:
+        add(x)
+    return torch.cat(parts)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        advances_an_iterator,
+        advances_a_generator,
+        writes_to_an_array,
+        sets_a_slot,
+        sets_a_class_attribute,
+        appends_through_a_bound_method,
+    ],
+)
+def test_state_that_a_branch_cannot_put_back_is_refused(function):
+    with pytest.raises(torchferry.ExportError, match="Python state"):
+        exported(function, SIGNS[0])
+
+
 @pytest.mark.parametrize("example", ROWS[:2])
 def test_an_operator_that_is_tried_and_fails_at_some_sizes_is_refused(example):
     def model(x, rows=2):

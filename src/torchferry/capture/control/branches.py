@@ -39,11 +39,15 @@ class Region:
         self.g: CaptureBuilder = state.recorder.g
         self.open: list[tuple[Path, Site]] = []
         self._runs = 0
+        self._joining = False  # True between runs of the block, when no condition can be taken.
         self._unknowns: set[frozenset[dims.Symbol]] = set()
         self._origins: dict[Path, Origin] = {}
 
     def fork(self, holds: Expr, asker: Site) -> None:
         """Go on with `holds` true, as it is for the example. The other side is run when the block ends."""
+        if self._joining:
+            self.plan.unexplorable.setdefault(asker, "it leaves Python state that cannot be joined")
+            raise Retry
         self._runs += 1
         # A test that makes an If, a Loop or a random number has new symbols in each run, and would ask for ever.
         self._unknowns.update([frozenset(holds.symbols)] if not is_input_size(holds) else [])
@@ -71,6 +75,7 @@ class Region:
                 self.open.pop()[0].__exit__()
 
     def _explore_from(self, floor: int) -> Exception | None:
+        self._joining = False
         try:
             self.block()
             settle_deferred(self.g)
@@ -78,6 +83,7 @@ class Region:
         except Exception as raised:
             self.plan.check_lost(raised, self.state.recorder.lost)
             error = raised
+        self._joining = True
         while len(self.open) > floor:
             path, asker = self.open.pop()
             if error and not _is_deliberate(error):
@@ -85,6 +91,8 @@ class Region:
                 continue
             taken = Side(path, self.state.take(), error)
             path.__exit__()
+            if self.state.spoiled:  # The other side would not start where this one did.
+                raise self.plan.decline(self.site, self.state.spoiled)
             error = self._join(taken, self._other_side(1 - path.holds, asker), asker)
         return error
 
@@ -99,8 +107,8 @@ class Region:
         raise Retry
 
     def _join(self, taken: Side, other: Side, asker: Site) -> Exception | None:
-        if self.state.journal.reshaped:
-            raise self.plan.decline(self.site, "it changes a tensor's shape in place")
+        if self.state.spoiled:
+            raise self.plan.decline(self.site, self.state.spoiled)
         if taken.error or other.error:
             if any(map(sites.may_catch, sites.frames(self.g.top))):
                 raise self.plan.decline(self.site, "it raises an error that is caught")

@@ -71,8 +71,8 @@ class Loop:
             with Path(g, 1, way.example) as path:
                 inputs = self._round(before, starts)
                 runs.append(self._changes)
-            if state.journal.reshaped:
-                raise Unjoinable("it changes a tensor's shape in place")
+            if state.spoiled:
+                raise Unjoinable(state.spoiled)
             join = Join(state, runs, self.site)
             starts = [join.read(leaf, 0) for leaf in join.leaves]
             with path, state.applied(runs[-1]):  # Reading also shows which tensors the next round may get.

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
+import gc
+import itertools
 import linecache
+import operator
 import re
 import threading
 import types
@@ -12,6 +16,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
 import torch
 
 from torchferry import torch_private
@@ -64,11 +69,17 @@ class State:
         if not _is_changed_elsewhere(block):
             scope.setdefault("__warningregistry__", {})  # Or else a first warning would count as a change.
             self.places[Place(id(scope), True)] = (scope, scope.copy())
-        self._globals = [scope[name] for name in _names(block.__code__) if name in scope]
+        self._names = list(dict.fromkeys(_names(block.__code__)))
+        self._globals = [scope[name] for name in self._names if name in scope]
+        self.spoiled = ""  # How a run changed something that cannot be put back.
+        self._marks: dict[int, tuple[Any, list[Any]]] = {}
         self._seen: dict[int, Any] = {}
         self._held = {id(scope): Place(id(scope), True)}
         self._touched: dict[int, Any] = {}
         self._lists: dict[Place, list[Any]] = {}
+        for value in (*self._globals, *self.start.values()):
+            if isinstance(value, type | types.ModuleType):
+                self._mark(value)
         self._survey(self._globals, lasting=True)
         self._survey(self.start.values(), lasting=False)
 
@@ -76,6 +87,7 @@ class State:
         """Call before the block reads or writes any attribute of a module."""
         if id(module) not in self._touched:
             self._touched[id(module)] = module
+            self._mark(type(module))
             if attributes := _contents_holder(module):  # Otherwise the block is just making it.
                 self._survey([attributes], lasting=True)
 
@@ -92,6 +104,12 @@ class State:
                 self.places[place] = (holder, _copied(holder))
                 if isinstance(node, list) and not lasting:
                     self._lists[place] = node
+            elif holder is None and _is_opaque(node):
+                self._mark(node)
+
+    def _mark(self, node: Any) -> None:
+        if id(node) not in self._marks:
+            self._marks[id(node)] = (node, _mark_of(node, self._names))
 
     def _references(self, roots: Iterable[Any], seen: dict[int, Any], *, into_modules: bool) -> Iterator[Any]:
         """Each object that could change, once for each reference that leads to it from the roots."""
@@ -107,8 +125,13 @@ class State:
             if isinstance(node, types.FunctionType):
                 own = self.cells.values()
                 pending += (_cell_value(cell) for cell in node.__closure__ or () if not any(cell is c for c in own))
-            elif isinstance(node, types.MethodType):
+                pending += (node.__defaults__, node.__kwdefaults__)
+            elif isinstance(node, types.MethodType | types.BuiltinMethodType | types.MethodWrapperType):
                 pending.append(node.__self__)
+            elif isinstance(node, functools.partial):
+                pending += (node.func, node.args, node.keywords)
+            elif _contents_holder(node) is None and _is_opaque(node):
+                pending += gc.get_referents(node)
             else:
                 pending += node if isinstance(node, tuple) else _items(_contents_holder(node))
 
@@ -147,6 +170,11 @@ class State:
             if not same_items(holder, before):
                 changes[place] = _copied(holder)
                 refill(holder, before)
+        for node, mark in self._marks.values():
+            if not _same_marks(mark, _mark_of(node, self._names)):
+                self.spoiled = f"it changes Python state that cannot be put back, in a {type(node).__name__}"
+        if self.journal.reshaped:
+            self.spoiled = "it changes a tensor's shape in place"
         for place in [key for key in changes if key in self._lists]:
             self._take_by_value(place, changes)
         with torch_private.without_modes():
@@ -207,6 +235,31 @@ def _is_inert(node: Any) -> bool:
     return issubclass(kind, _INERT) or (
         bool(_FOREIGN.match(str(kind.__module__))) and not issubclass(kind, DynamicList)
     )
+
+
+def _is_opaque(node: Any) -> bool:
+    """Whether it has state that can be seen to change, but not be set."""
+    kind = type(node)
+    return hasattr(kind, "__next__") or kind is np.ndarray or bool(getattr(kind, "__slots__", ()))
+
+
+def _mark_of(node: Any, names: list[str]) -> list[Any]:
+    if isinstance(node, type | types.ModuleType):  # Only data that the block names: imports may add the rest.
+        values = map(vars(node).get, names)
+        return [None if callable(x) or isinstance(x, types.ModuleType) else x for x in values]
+    if isinstance(node, np.ndarray):
+        return [hash(node.tobytes())]
+    # The garbage collector does not see how far an iterator has got.
+    if isinstance(node, itertools.count):
+        return [repr(node)]
+    if isinstance(node, types.GeneratorType):
+        return [node.gi_frame and node.gi_frame.f_lasti, *gc.get_referents(node)]
+    return [operator.length_hint(node) if hasattr(node, "__next__") else 0, *gc.get_referents(node)]
+
+
+def _same_marks(a: list[Any], b: list[Any]) -> bool:
+    pairs = zip(a, b, strict=False)
+    return len(a) == len(b) and all(x is y or (type(x) is type(y) in (int, str) and x == y) for x, y in pairs)
 
 
 def _swapped(value: Any, old: Any, new: Any, passed: set[int]) -> Any:
