@@ -25,7 +25,7 @@ class Net(nn.Module):
         self.table, self.head = nn.Embedding(10, 6), nn.Linear(6, 10)
         self.memory, self.norm = nn.GRU(6, 6), nn.BatchNorm1d(3)
         self.head.weight = self.table.weight
-        self.register_buffer("scale", torch.linspace(1, 2, 6), persistent=False)
+        self.register_buffer("scale", torch.arange(1.0, 7.0) / 4, persistent=False)
 
     def forward(self, ids):
         return self.head(self.norm(self.memory(self.table(ids))[0]) * self.scale)
