@@ -51,7 +51,7 @@ CONTINUOUS = """
 F.conv2d({x}.movedim(-1, -3), weight({x}, 4, 4, 1, 2), weight({x}, 4))
 F.conv_transpose1d({x}.mT, weight({x}, 4, 2, 2), stride={n}); F.max_pool1d({x}, 2, {n}, ceil_mode=True)
 F.max_pool2d({x}, 2, {n}, 1); {x}.index_add({a}, torch.arange({x}.shape[{a}]) // 2, {x}); {x}.cumprod({a})
-{x}.scatter_reduce({a}, torch.zeros_like({x}).long(), {x}, 'amax'); {x}.slice_scatter({x}[1:] * 2, 0, 1); {x}.double()
+{x}.scatter_reduce({a}, torch.zeros_like({x}).long(), {x}, 'amax'); ({x} + 1).slice_scatter({x}[1:], 0, 1); {x}.double()
 """
 # What jumps comes only after steps that do not round, so that no comparison depends on rounding.
 JUMPS = """

@@ -92,3 +92,7 @@ def test_a_size_that_many_layers_have_nested():
         return x + torch.arange(x.shape[0])
 
     check(model, torch.randn(9), torch.randn(2))
+
+
+def test_the_sign_of_constant_bools_is_folded():
+    check(lambda x: x.isinf().sign(), torch.arange(3))

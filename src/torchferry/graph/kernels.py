@@ -159,7 +159,7 @@ KERNELS: dict[str, Callable[..., Any]] = INDEXED | {
     "Reshape": lambda x, shape: x.reshape(shape),
     "Round": np.rint,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-    "Sign": np.sign,
+    "Sign": lambda x: x if x.dtype.kind == "b" else np.sign(x),
     "SignedIndex": lambda index, size: np.where((index < 0) & (index >= -size), index + size, index),
     "Sin": np.sin,
     "Slice": _slice,
