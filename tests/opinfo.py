@@ -36,6 +36,10 @@ OPERATORS = {op.full_name: op for op in op_db if not _NO_ONE_ANSWER.search(op.fu
 _FREE_AT_TIES = frozenset(["topk", "kthvalue", "sort", "argsort"])
 # Their values must fit their sizes, and PyTorch reads out of bounds if they do not.
 _NOT_RESIZABLE = frozenset(["_segment_reduce", "linalg.ldl_solve"])
+# On awkward inputs, PyTorch itself crashes in these, or takes memory in proportion to a value.
+_NOT_STRESSED = re.compile(
+    r"embedding_bag|flash_attention|bincount|one_hot|repeat_interleave|linalg.ldl_solve|_segment"
+)
 _HALVES = (torch.float16, torch.bfloat16)
 _AWKWARD_FLOATS = {
     "ties": [0, 0, 1, -1, 0.5, -1.5, 2],
@@ -193,10 +197,10 @@ def judge(case, opset, *, dynamic=False, stress=False):
 
     With `stress`, the example is not contiguous, and each dynamic axis has a symbol of its own.
     """
-    example, fragile = case.inputs[0], case.op.name in _NOT_RESIZABLE
+    example, dynamic = case.inputs[0], dynamic and case.op.name not in _NOT_RESIZABLE
     names = [
         {axis: f"x{i}_{axis}" if stress else f"n{size}" for axis, size in enumerate(x.shape) if size > 1 - stress}
-        if dynamic and not fragile
+        if dynamic
         else {}
         for i, x in enumerate(example)
     ]
@@ -208,7 +212,7 @@ def judge(case, opset, *, dynamic=False, stress=False):
         )
         for args in case.inputs:
             _compare(proto, case.function, args)
-        if stress and not fragile:
+        if stress and not _NOT_STRESSED.search(case.op.name):
             _stress(proto, case, names)
     except torchferry.ExportError as error:
         cause = error.blockers[0].cause
