@@ -13,9 +13,10 @@ import torch
 from torchferry import torch_private, trees
 from torchferry.capture.aliasing import Slot
 from torchferry.capture.control.lists import DynamicList, Rows, Sparse, columns_of
+from torchferry.capture.control.objects import UNSET
 from torchferry.capture.control.plan import Site
 from torchferry.capture.control.rewriting import RESULT, RETURNED
-from torchferry.capture.control.state import UNSET, Changes, Place, State
+from torchferry.capture.control.state import Changes, Place, State
 from torchferry.capture.numbers import (
     SYMBOLIC,
     graph_form,

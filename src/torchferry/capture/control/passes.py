@@ -13,9 +13,9 @@ from torchferry import torch_private
 from torchferry.capture import sites
 from torchferry.capture.control import higher_order
 from torchferry.capture.control.installing import Installer
+from torchferry.capture.control.objects import LASTING
 from torchferry.capture.control.plan import Plan
 from torchferry.capture.control.runtime import Control
-from torchferry.capture.control.state import LASTING
 from torchferry.capture.numbers import SYMBOLIC, Number
 from torchferry.capture.patching import assigned, redirected, replaced
 from torchferry.capture.recorder import Recorder

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from torchferry.capture.control.functions import symbolic_form
-from torchferry.capture.control.state import Lasting
+from torchferry.capture.control.objects import Lasting
 from torchferry.capture.programs import scalars, torch_private
 
 _CLASSES: dict[str, Any] = {
