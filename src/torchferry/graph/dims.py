@@ -35,7 +35,7 @@ _LONGEST_FORMULA = 64
 
 
 def prod(factors: Iterable[Dim]) -> Dim:
-    return math.prod(factors)  # type: ignore[type-var]
+    return math.prod(factors)
 
 
 def is_static(sizes: Iterable[Dim]) -> bool:
