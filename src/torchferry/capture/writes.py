@@ -10,7 +10,7 @@ import torch
 from torchferry import torch_private
 from torchferry.capture.aliasing import Journal, Slot
 from torchferry.capture.operators import Arguments, Operator, flatten, shaped_like
-from torchferry.capture.tensor import Traced
+from torchferry.capture.tensor import Traced, stretched
 from torchferry.errors import Unsupported
 from torchferry.ops.values import parts
 
@@ -89,7 +89,8 @@ class Writes:
         self._remember(root)
         root.held = new.held
         with torch_private.without_modes():
-            self.recorder.real_of(root).copy_(self.recorder.real_of(new))
+            real = self.recorder.real_of(root)  # The new contents may come from a path of other sizes.
+            real.copy_(stretched(self.recorder.real_of(new), real.shape))
 
     def before(self, slot: Slot) -> None:
         root = slot.root

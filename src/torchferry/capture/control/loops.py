@@ -54,7 +54,7 @@ class Loop:
             except Unjoinable:
                 raise
             except Exception as raised:
-                error = raised
+                error = error or raised  # Later ways are further from what the body can take.
         for name, (site, why) in self.state.recorder.lost.items():
             if site == self.site and isinstance(error, NameError) and repr(name) in str(error):
                 raise Unjoinable(why)
