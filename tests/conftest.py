@@ -11,6 +11,7 @@ settings.register_profile("long", settings.get_profile("quick"), derandomize=Fal
 settings.load_profile("quick")
 pytest.register_assert_rewrite("harness")
 torch.set_num_threads(1)
+torch.manual_seed(0)  # For the tensors that test modules make when they are imported.
 sys.modules["openvino_telemetry"] = None  # Or importing openvino would report to its makers.
 
 

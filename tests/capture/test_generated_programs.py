@@ -129,4 +129,4 @@ def test_generated_program(body, opset, sizes, dtype):
         check(scope["program"], *inputs, opset=opset)
     except ExportError as error:
         # What these programs may earn: a write to a tensor that may be another, and the widening that this causes.
-        assert any(re.search("are one tensor|too many paths", blocker.cause) for blocker in error.blockers), error
+        assert all(re.search("are one tensor|too many paths", blocker.cause) for blocker in error.blockers), error

@@ -10,9 +10,8 @@ import torch
 
 from torchferry import torch_private
 from torchferry.ops import translation_of
+from torchferry.ops.registry import Arguments as Arguments
 from torchferry.torch_private import Overload
-
-Arguments = dict[int | str, Any]
 
 # These update running statistics only in training, whatever their schemas say.
 # Each has the flag that turns that on, and what is written.
@@ -51,9 +50,7 @@ class Operator:
     def call(self, arguments: Arguments, function: Callable[..., Any] | None = None) -> Any:
         args = [arguments[place] for place in range(len(self.defaults))]
         kwargs = {
-            name: arguments.get(name)
-            for name, default in self.keyword_defaults.items()
-            if name in arguments or name == "rounding_mode"
+            name: arguments.get(name) for name in self.keyword_defaults if name in arguments or name == "rounding_mode"
         }
         return (function or self.overload)(*args, **kwargs)
 

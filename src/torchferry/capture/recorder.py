@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -194,43 +195,34 @@ class Recorder(torch_private.DispatchMode):
             held = held or [self.missing(problem, values, real) for real in results]
         if small:
             held = [stored(self.g, x.clone()) if isinstance(x, torch.Tensor) else x for x in results]
-        wrapped = []
-        for place, (x, real) in enumerate(zip(held, results, strict=True)):
-            if not isinstance(real, torch.Tensor):
-                wrapped.append(self._number(x, real))
-                continue
-            base = next((t for t in tensors if is_view_of(real, self.real(t))), None)
-            if base is None:
-                wrapped.append(Traced.of(self, Slot(x, real)))
-                continue
-            parent = self.slot_of(base)
-            if operator.packet in _MAY_COPY and contiguous_by_chance(parent):
-                wrapped.append(Traced.of(self, slot := Slot(x, real.clone(), twins=[(parent.root, None)])))
-                parent.root.twins = [*parent.root.twins, (slot, None)]
-                continue
-            if real is parent.real and x is parent.held and not self.g.autograd:
-                wrapped.append(base)
-                continue
-            replay = replay_by_slice(x, parent.held) or self._replay(translate, operands, parent.held, place)
-            wrapped.append(Traced.of(self, Slot(x, real, parent, replay)))
-        return wrapped
+        return [
+            self._traced(operator, x, real, tensors, functools.partial(_replayed, translate, operands, place))
+            if isinstance(real, torch.Tensor)
+            else self._number(x, real)
+            for place, (x, real) in enumerate(zip(held, results, strict=True))
+        ]
 
-    def _replay(
-        self, translate: Callable[[Arguments], Any], operands: Arguments, base: Held, place: int
-    ) -> Callable[[Held], Held]:
-        def replay(new: Held) -> Held:
-            first = operands[0]
-            first = [new if x is base else x for x in first] if isinstance(first, list) else new
-            replayed = (
-                translate(operands | {0: first}) if any(x is base for x in flatten(operands[0])) else NotImplemented
-            )
-            if replayed is NotImplemented:
-                raise Unsupported(
-                    "A tensor is written while this kind of view of it is in use.", "Clone the view first."
-                )
-            return flatten(replayed)[place]
-
-        return replay
+    def _traced(
+        self,
+        operator: Operator,
+        held: Held,
+        real: torch.Tensor,
+        operands: list[torch.Tensor],
+        replay: Callable[[Held, Held], Held],
+    ) -> torch.Tensor:
+        """A result as the model gets it: a new tensor, a view of an operand, or that operand itself."""
+        base = next((x for x in operands if is_view_of(real, self.real(x))), None)
+        if base is None:
+            return Traced.of(self, Slot(held, real))
+        parent = self.slot_of(base)
+        if operator.packet in _MAY_COPY and contiguous_by_chance(parent):
+            slot = Slot(held, real.clone(), twins=[(parent.root, None)])
+            parent.root.twins = [*parent.root.twins, (slot, None)]
+            return Traced.of(self, slot)
+        if real is parent.real and held is parent.held and not self.g.autograd:
+            return base
+        again = replay_by_slice(held, parent.held) or functools.partial(replay, parent.held)
+        return Traced.of(self, Slot(held, real, parent, again))
 
     def decompose(self, operator: Operator, arguments: Arguments) -> tuple[list[Any], bool]:
         """Record PyTorch's own breakdown of one call. Also says whether eager PyTorch runs just that."""
@@ -335,3 +327,12 @@ class Recorder(torch_private.DispatchMode):
         if folds or not all(dims.is_static(value.shape) for value in values):
             return False
         return sum(value.byte_size for value in values) <= 4 * sum(weight.byte_size for weight in weights) + SMALL
+
+
+def _replayed(translate: Callable[[Arguments], Any], operands: Arguments, place: int, base: Held, new: Held) -> Held:
+    """One result of an operator that gives views, with `new` in place of the `base` among its first operand."""
+    first = [new if x is base else x for x in operands[0]] if isinstance(operands[0], list) else new
+    results = translate(operands | {0: first}) if any(x is base for x in flatten(operands[0])) else NotImplemented
+    if results is NotImplemented:
+        raise Unsupported("A tensor is written while this kind of view of it is in use.", "Clone the view first.")
+    return flatten(results)[place]

@@ -87,27 +87,25 @@ class Verifier(Checker):
 
     def _is_harmless(self, holds: Dim, frozen: bool) -> bool:
         tried = accepted = False
-        for empty in (
-            False,
-            True,
-        ):  # An empty axis is a last resort: some of ONNX Runtime's kernels do not survive one.
+        # An empty axis is a last resort: some of ONNX Runtime's kernels do not survive one.
+        for empty in (False, True):
             for sizes in () if accepted else probes.other_sides(holds, self.axes, empty=empty):
                 tried = True
-                for scale in (1, 37):
-                    inputs = probes.inputs_at(self.call.tensors, self.axes, sizes, scale)
-                    if (want := self._try_eager(inputs)) is not None:
-                        accepted = True
-                        # A frozen number can matter at any size, so a few equal answers show nothing.
-                        if frozen or not self._surely_matches(inputs, want):
-                            return False
+                trials = (probes.inputs_at(self.call.tensors, self.axes, sizes, scale) for scale in (1, 37))
+                if taken := [(x, want) for x in trials if (want := self._try_eager(x)) is not None]:
+                    accepted = True
+                    # A frozen number can matter at any size, so a few equal answers show nothing.
+                    if frozen or not self._surely_match(taken):
+                        return False
         return tried
 
-    def _surely_matches(self, inputs: Tensors, want: Tensors) -> bool:
+    def _surely_match(self, trials: Sequence[tuple[Tensors, Tensors]]) -> bool:
+        """Magnified inputs can leave nothing but rounding noise, so one clear answer is enough."""
         try:
-            verdict = self._verdict(inputs, want)
+            verdicts = [self._verdict(inputs, want) for inputs, want in trials]
         except NoKernel:
             return False
-        return not (verdict.fault or verdict.doubt)
+        return not any(verdict.fault for verdict in verdicts) and not all(verdict.doubt for verdict in verdicts)
 
     def _probe_branches(self) -> None:
         for condition in filter(is_input_size, self.captured.probed):
