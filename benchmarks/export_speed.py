@@ -26,6 +26,7 @@ PEERS = EXPORTERS[2:]
 
 def export(name, exporter, path, started):
     warnings.simplefilter("ignore")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # A peer that fails prints its whole graph.
     model, inputs, axes, opset, _ = built(name)
     args, options = tuple(inputs.values()), {"input_names": list(inputs), "opset_version": opset}
     if exporter == "dynamo=False":

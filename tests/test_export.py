@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import gc
 import io
 import os
 import subprocess
@@ -369,3 +370,16 @@ def test_harmless_arguments_of_torch_onnx_export():
 def test_bad_options_are_refused_by_name(options, message):
     with pytest.raises(ExportError, match=message):
         torchferry.export(lambda x, y: x + y, (R(2, 3), R(3)), **options)
+
+
+def test_results_own_their_memory():
+    weight, x = torch.randn(70, 70), torch.randn(3)
+    result = torchferry.export(lambda x: (x, weight, x > 0, x[:0], x.sum().bfloat16()), (x,))
+    want = [y.clone() for y in result(x)]
+    for y in result(x):
+        y.zero_()
+    got = result(x)
+    del result
+    gc.collect()
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(got[:3], [x, weight, x > 0])

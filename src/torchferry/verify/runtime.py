@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -91,8 +90,10 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _tensor(result: Any) -> torch.Tensor:
-    """By bytes, since numpy has no bfloat16."""
-    tensor = torch.empty(result.shape(), dtype=getattr(torch, DType(result.element_type()).name), device="cpu")
-    if tensor.numel():
-        ctypes.memmove(tensor.data_ptr(), result.data_ptr(), tensor.nbytes)
-    return tensor
+    """The runtime's own memory. DLPack has bfloat16, which numpy lacks, but gives bools as bytes."""
+    dtype = getattr(torch, DType(result.element_type()).name)
+    return (
+        torch.empty(result.shape(), dtype=dtype, device="cpu")
+        if 0 in result.shape()
+        else torch.from_dlpack(result).view(dtype)
+    )

@@ -145,14 +145,15 @@ class Following(OtherRounding):
 
     def _follow(self, x: torch.Tensor, moved: Iterable[torch.Tensor | None]) -> bool:
         """Each element must be near that of `x`, or of the same result with its ties `moved`."""
-        own = as_real(x).cpu()
+        own = as_real(x).cpu().contiguous()
         candidates = self._steps.nearest(own)
-        if candidates and compare.difference(candidates[0], own):
-            variants = [as_real(other).cpu() for other in moved if other is not None]
-            candidates = [y for y in candidates if variants and _is_among(y, [own, *variants])]
-        if candidates:
-            _overwrite(x, candidates[0])
-        return bool(candidates)
+        found = candidates[0] if candidates else None
+        if found is not None and compare.difference(found, own):
+            variants = [as_real(other).cpu().contiguous() for other in moved if other is not None]
+            found = next((y for y in candidates if variants and _is_among(y, [own, *variants])), None)
+        if found is not None:
+            _overwrite(x, found)
+        return found is not None
 
     def leaving(self, path: str, output: Any) -> None:
         if (first := trees.first_tensor(output)) is None:
