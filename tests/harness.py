@@ -6,12 +6,15 @@ import io
 
 import onnx
 import onnxruntime
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
 import torchferry
 
 OPSETS = (9, 11, 13, 18, 23)
+OLDER_TORCH = torch.__version__ < "2.14"
+newest_torch = pytest.mark.skipif(OLDER_TORCH, reason="names operators that are new in torch 2.14")
 TOLERANCES = {torch.float16: 1e-2, torch.bfloat16: 5e-2, torch.float64: 1e-6}
 
 

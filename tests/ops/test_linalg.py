@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import all_operators, check, exported
+from harness import all_operators, check, exported, newest_torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import linalg
@@ -69,7 +69,7 @@ RECTANGULAR = {
 
 @pytest.mark.filterwarnings("ignore:torch.*deprecated")
 @pytest.mark.parametrize("opset", [9, 20])
-@pytest.mark.parametrize("name", SQUARE)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[newest_torch] * (x == "roots")) for x in SQUARE])
 def test_square_matrices_of_any_size(name, opset):
     sizes = [(2, 5, 3), (1, 1, 1), (3, 2, 4), (2, 12, 2), (0, 3, 2), (2, 0, 2)]
     check(SQUARE[name], *((random(batch, n, n), random(batch, n, k)) for batch, n, k in sizes), opset=opset)
@@ -118,7 +118,7 @@ COMPLEX = {
 
 
 @pytest.mark.parametrize("opset", [9, 20])
-@pytest.mark.parametrize("name", COMPLEX)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=[newest_torch] * (x == "hermitian")) for x in COMPLEX])
 def test_complex_matrices(name, opset):
     shapes = [[(batch, n, n), (batch, n, k)] for batch, n, k in [(2, 5, 3), (1, 1, 1), (3, 2, 4)]]
     inputs = [tuple(torch.randn(shape, dtype=torch.complex128) for shape in pair) for pair in shapes]
@@ -162,6 +162,7 @@ def test_the_other_triangle_is_never_read():
     check(model, definite(random(5, 5)) + torch.full((5, 5), torch.nan).triu(1))
 
 
+@newest_torch
 def test_low_rank_and_repeated_values():
     def model(a):
         u, h = linalg.polar(a)

@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from harness import newest_torch
 from opinfo import OPERATORS, TABLE, judge, quick_cases
 
 from torchferry.ops.registry import COMPLEX_TRANSLATIONS, TRANSLATIONS
@@ -49,11 +50,13 @@ def test_awkward_values_and_sizes(name, dtype):
         assert verdict.kind != "WRONG", str(verdict)
 
 
+@newest_torch
 def test_the_table_lists_operators_that_exist():
     assert len(LOWEST_OPSETS) > len(OPERATORS) / 2
     assert LOWEST_OPSETS.keys() <= OPERATORS.keys()
 
 
+@newest_torch
 @pytest.mark.parametrize("namespace", sorted({name.partition("::")[0] for name in NAMES}))
 def test_translated_names_exist(namespace):
     """A misspelt name would fall back to a decomposition unnoticed."""

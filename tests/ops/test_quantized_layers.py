@@ -4,7 +4,6 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-import torchvision
 from harness import check, eager, exported, operators, run
 from torch import nn
 from torch.ao import quantization
@@ -208,7 +207,7 @@ def test_verification_excuses_ties_but_not_a_step_everywhere():
 
 
 def test_a_residual_network_runs_on_integers(tmp_path):
-    network = torchvision.models.quantization.resnet18(num_classes=64).eval()
+    network = pytest.importorskip("torchvision").models.quantization.resnet18(num_classes=64).eval()
     network.fuse_model()
     network.qconfig = quantization.QConfig(
         quantization.MinMaxObserver.with_args(reduce_range=True), quantization.default_per_channel_weight_observer

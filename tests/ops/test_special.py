@@ -5,7 +5,7 @@ import math
 import mpmath as mp
 import pytest
 import torch
-from harness import check, exported, run
+from harness import OLDER_TORCH, check, exported, run
 from torch import special
 
 SIZES = torch.cat(
@@ -90,5 +90,6 @@ def test_incomplete_gamma():
 @pytest.mark.parametrize("name", [name for name in dir(special) if "polynomial" in name])
 def test_orthogonal_polynomials(name):
     function = getattr(special, name)
-    example = grid([-3, -1, -0.3, 0, 0.6, 1, math.nan], [-2, -0.5, 0, 1, 2.7, 5, 14, math.nan])
+    nan = [] if OLDER_TORCH else [math.nan]  # Where torch 2.13 gives 0.
+    example = grid([-3, -1, -0.3, 0, 0.6, 1, *nan], [-2, -0.5, 0, 1, 2.7, 5, 14, math.nan])
     check(lambda x, n: (function(x, n), function(x, 3)), example, grid([0.25], [1, 40]), grid([], [1]), opset=9)

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from harness import check, exported, operators
+from harness import OLDER_TORCH, check, exported, operators
 
 import torchferry
 
@@ -57,5 +57,5 @@ def test_fill_diagonal():
     check(lambda x: x.clone().fill_diagonal_(2), torch.randn(3, 4), torch.randn(5, 3))
     check(lambda x: x.clone().fill_diagonal_(2), torch.randn(2, 2, 2), torch.randn(3, 3, 3))
     check(lambda x: x.clone().fill_diagonal_(2, wrap=True), torch.randn(7, 2))
-    with pytest.raises(torchferry.ExportError, match="dynamic size"):
+    with pytest.raises(torchferry.ExportError, match="no ONNX form" if OLDER_TORCH else "dynamic size"):
         check(lambda x: x.clone().fill_diagonal_(2, wrap=True), torch.randn(3, 3), torch.randn(4, 4))
