@@ -199,8 +199,8 @@ def test_verification_excuses_ties_but_not_a_step_everywhere():
         return F.avg_pool2d(quantized(x), 2).dequantize().flatten()[:1], ops.hardswish(quantized(x), *GRID).dequantize()
 
     x = torch.randn(8, 8, 16, 16)
-    ties = (torch.randint(-90, 90, (64,)) + 0.5) * 0.0213
-    x.view(-1)[-64:] = ties
+    ties = (torch.randint(-90, 90, (512,)) + 0.5) * 0.0213
+    x.view(-1)[-512:] = ties
     assert "ties and rounding" in str(torchferry.export(model, (x,)).verification)
     with pytest.raises(torchferry.ExportError, match="Verification failed"):
         torchferry.export(lambda x: model(x, 0.004)[1], (x,))
