@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from torchferry.errors import ExportError
 from torchferry.graph import DType
@@ -95,5 +96,5 @@ def _tensor(result: Any) -> torch.Tensor:
     return (
         torch.empty(result.shape(), dtype=dtype, device="cpu")
         if 0 in result.shape()
-        else torch.from_dlpack(result).view(dtype)
+        else from_dlpack(result).view(dtype)
     )
