@@ -5,6 +5,8 @@ import torch
 import torch.nn.functional as F
 from harness import check
 
+import torchferry
+
 W = torch.randn(70, 70)
 
 
@@ -66,3 +68,8 @@ def test_writes_to_each_part_of_a_split(pieces):
 
     proto = check(update, torch.randn(2, 40), torch.randn(3, 40))
     assert sum(len(node.output) for node in proto.graph.node) < 10 * 40
+
+
+def test_a_very_long_graph_is_verified_without_the_runtimes_rewrites():
+    result = torchferry.export(repeated(torch.sin, 17_000), torch.randn(3))
+    assert result.verification.verified and "optimisations off" in str(result.verification)

@@ -14,7 +14,7 @@ from torchferry.optimize.folding import byte_size
 from torchferry.pipeline import Pipeline
 from torchferry.targets.onnx import Interface, Program, lower, writer
 from torchferry.verify import Verification
-from torchferry.verify.runtime import LARGE_FILE, Runner, session_of
+from torchferry.verify.runtime import LARGE_FILE, LONG_GRAPH, Runner, session_of
 
 
 class OnnxModel:
@@ -31,6 +31,7 @@ class OnnxModel:
         self._lowered, self._folded, self._interface = lowered, folded, interface
         self.program = Program(lowered, folded, opset, interface)
         self.large = byte_size(self.program.initializers.values()) > LARGE_FILE
+        self.nodes = len(self.program.body.steps)
         self.draft: Path | None = None
         self._places: dict[Value, tuple[str, int]] = {}  # The file and offset of each weight, as last written.
 
@@ -102,7 +103,7 @@ class OnnxModel:
                 files.data_file(twin).unlink()
 
     def _loaded(self, path: Path) -> Runner:
-        session = session_of(path, self.program.foreign, self.pipeline.options.custom_op_libraries)
+        session = session_of(path, self.program.foreign, self.pipeline.options.custom_op_libraries, self.nodes)
         weights = {name: tensor_of(value) for name, value in self.program.weight_inputs.items()}
         return lambda inputs: session.run(dict(zip(self.pipeline.input_names, inputs, strict=True)) | weights)
 
@@ -130,6 +131,6 @@ def save(
         model.draft = None
 
     model, found = pipeline.deliver(drafted, verify=verify)
-    if found and model.large:
+    if found and (model.large or model.nodes > LONG_GRAPH):
         found.notes.append("The file is large, so ONNX Runtime ran it with its own graph optimisations off.")
     return model, found

@@ -19,6 +19,7 @@ from torchferry.torch_private import tree_map
 Tensors: TypeAlias = Sequence[torch.Tensor]
 Runner: TypeAlias = Callable[[Tensors], list[torch.Tensor]]  # A file or a compiled program, as a function.
 LARGE_FILE = 2**26  # Past this, the runtime's own rewrites would copy the weights and take seconds.
+LONG_GRAPH = 2**14  # Nodes. Those rewrites take more than linear time.
 
 
 class NoKernel(ExportError):
@@ -26,7 +27,9 @@ class NoKernel(ExportError):
 
 
 class Session:
-    def __init__(self, path: Path, libraries: Sequence[str | os.PathLike[str]] = (), size: int | None = None) -> None:
+    def __init__(
+        self, path: Path, libraries: Sequence[str | os.PathLike[str]] = (), size: int | None = None, nodes: int = 0
+    ) -> None:
         """`libraries` hold kernels for custom operators. `size` is that of the files; by default, of the folder."""
         import onnxruntime
 
@@ -39,7 +42,7 @@ class Session:
         options.add_session_config_entry("session.disable_quant_qdq", "1")
         if size is None:
             size = sum(file.stat().st_size for file in path.parent.iterdir() if file.is_file())
-        if size > LARGE_FILE:
+        if size > LARGE_FILE or nodes > LONG_GRAPH:
             options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
             options.add_session_config_entry("session.disable_prepacking", "1")
             # The default order widens every 16-bit weight first, and so holds them all at once.
@@ -67,12 +70,14 @@ class Session:
         return list(map(_tensor, binding.get_outputs()))
 
 
-def session_of(path: Path, foreign: Sequence[Foreign], libraries: Sequence[str | os.PathLike[str]]) -> Session:
+def session_of(
+    path: Path, foreign: Sequence[Foreign], libraries: Sequence[str | os.PathLike[str]], nodes: int
+) -> Session:
     """Load an export of ours. `foreign` are the nodes that the user wrote."""
     if aten := sorted({call.attributes.get("operator", "") for call in foreign if call.domain == ATEN_DOMAIN}):
         raise NoKernel(f"ONNX Runtime cannot run the ATen nodes for {', '.join(aten)}.")
     try:
-        return Session(path, libraries)
+        return Session(path, libraries, nodes=nodes)
     except ExportError:
         raise
     except Exception as error:
