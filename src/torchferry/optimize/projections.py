@@ -36,10 +36,9 @@ def _projection(g: Rewriter, y: Value) -> _Projection | None:
         for bound in pattern.match(g, heads.node, {}) if pattern.op == heads.node.op else ():
             found = _Projection(y, tuple(tables), **bound)
             plain = found.x.shape[:-1] == (batch, rows) and found.w.rank == 2 and isinstance(width, int) and width
-            if plain and g.owns(found.w) and all(fits(table, (batch, 1, rows, width)) for table in tables):
-                return (
-                    found if not found.bias or (found.bias.shape == found.w.shape[1:] and found.bias.static) else None
-                )
+            bias_fits = not found.bias or (found.bias.static and found.bias.shape == found.w.shape[1:])
+            if plain and bias_fits and g.owns(found.w) and all(fits(t, (batch, 1, rows, width)) for t in tables):
+                return found
     return None
 
 
