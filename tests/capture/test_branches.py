@@ -1,99 +1,19 @@
-import copy
+"""Branches on sizes and values become If."""
+
 import dataclasses
 import functools
 import math
 import runpy
 import warnings
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import all_operators, assert_same, check, eager, exported, operators, run
+from harness import all_operators, check, exported, operators
+from rows import ROWS, SIGNS, R, either_example, turned
 from torch import nn
 
 import torchferry
-
-R, T = torch.randn, torch.tensor
-ROWS = [R(4, 3), R(1, 3), R(2, 3), R(7, 3), R(12, 3)]
-SIGNS = [R(2, 3).abs(), -R(2, 3).abs(), R(2, 3).abs() * 50, R(2, 3).abs() / 50]
-either_example = pytest.mark.parametrize("first", [0, 1, 3])
-
-
-def turned(inputs, first):
-    return inputs[first:] + inputs[:first]
-
-
-def doubled(n):
-    return 2 * n if type(n) is int else 0
-
-
-NUMBERS = {
-    "len": lambda x: x.sum(0) / len(x),
-    "int": lambda x: x[: int(x.shape[0] * 0.7)],
-    "float": lambda x: x / float(x.shape[0]),
-    "round": lambda x: x[: round(x.shape[0] / 2)],
-    "min_max": lambda x: x[: min(x.shape[0], 3)] * max(x.shape[0], 5),
-    "min_of_tensors": lambda x: x[max((x > 0).sum() - 4, 0) : min((x < 9).sum(), len(x))],
-    "range": lambda x: x[:, 0] * torch.tensor(list(range(len(x)))) + torch.tensor(range(1, len(x) + 1)),
-    "numel": lambda x: x / x.shape.numel(),
-    "scale_factor": lambda x: [F.interpolate(x.t()[None], None, 15 / len(x), mode) for mode in ("nearest", "linear")],
-    "sqrt": lambda x: x / math.sqrt(x.shape[0]),
-    "power": lambda x: x * x.shape[0] ** -0.5,
-    "ceil": lambda x: x[: math.ceil(x.shape[0] / 3)],
-    "log2": lambda x: F.pad(x, (0, 0, 0, 2 ** math.ceil(math.log2(len(x))) - len(x))),
-    "numpy": lambda x: x.reshape(int(np.prod(x.shape))) / np.sqrt(x.shape[0]),
-    "divmod": lambda x: x * divmod(x.shape[0], 3)[1],
-    "tensor": lambda x: x * torch.tensor(x.shape[0]) + torch.tensor([x.shape[0], 2, len(x)]),
-    "tensor_of_shape": lambda x: torch.as_tensor(x.shape, dtype=torch.float32),
-    "item": lambda x: x * x.max().item() + int(x.abs().sum()) - float(x[0, 0]),
-    "tolist": lambda x: x * sum(x[0].tolist()),
-    "dynamic_tolist": lambda x: torch.tensor(x[:, 0].tolist()) * max(x[:, 1].tolist()),
-    "tensor_as_bound": lambda x: x[: (x[:, 0] > 0).sum()],
-    "tensor_as_size": lambda x: torch.ones(2, (x > 0).sum()),
-    "tensor_as_index": lambda x: x[x[:, 0].argmax()],
-    "linspace": lambda x: x * torch.linspace(0, 1, x.shape[0])[:, None],
-    "isinstance": lambda x: x * (len(x) if isinstance(x.shape[0], int) else 0),
-    "type": lambda x: x * (2 if type(x.shape[0]) is int else 3),
-    "type_in_a_helper": lambda x: x * doubled(x.shape[0]),
-    "isqrt": lambda x: x[: math.isqrt(len(x))],
-    "round_to_digits": lambda x: x * round(len(x) / 7, 2),
-    "returned": lambda x: (len(x), x.shape[0] > 3, x.shape[0] / 4),
-}
-
-
-@pytest.mark.parametrize("name", NUMBERS)
-def test_numbers_stay_dynamic(name):
-    assert "If" not in operators(check(NUMBERS[name], *ROWS))
-
-
-@pytest.mark.filterwarnings("ignore:Using a target size")
-def test_sizes_in_a_warning_of_pytorch_stay_dynamic():
-    check(F.mse_loss, (R(4, 3), R(4, 3)), (R(5, 3), R(1, 3)), (R(2, 3), R(2, 3)))
-
-
-def test_text_that_a_branch_reads_is_no_message():
-    def model(x):
-        key = f"{x.shape[0]}"
-        if key == "4":
-            return x
-        return -x
-
-    with pytest.raises(torchferry.ExportError, match="made into text"):
-        check(model, *ROWS)
-
-
-def test_common_divisors():
-    check(lambda x: x * math.gcd(len(x), 12) + math.lcm(4, len(x), int(x.sum() * 9)), ROWS[0] * 0, *ROWS)
-
-
-def test_rounding_to_digits_breaks_near_ties_as_python_does():
-    def model(x):
-        return torch.tensor([round(x.item(), digits) for digits in (0, 1, 2, 5)], dtype=torch.float64)
-
-    inputs = [T(x, dtype=torch.float64) for x in (1.15, 2.675, 0.25, 0.35, -1.15, 2.5, 1.005, 1e300, math.inf)]
-    proto = exported(model, inputs[0])
-    assert [run(proto, x)[0].tolist() for x in inputs] == [model(x).tolist() for x in inputs]
 
 
 def three_ways(x):
@@ -404,49 +324,6 @@ def test_methods_hooks_and_decorators():
     assert Derived.forward.__wrapped__.__code__ is code
 
 
-class GrowingTable(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.length, self.table = 0, None
-
-    def forward(self, x):
-        if x.shape[0] > self.length:
-            self.length = x.shape[0]
-            self.table = torch.arange(self.length).float().cos()
-        return x * self.table[: x.shape[0], None]
-
-
-class KeyedTable(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.tables = {}
-
-    def table(self, n):
-        if n not in self.tables:
-            self.tables[n] = torch.arange(n).float().cos()
-        return self.tables[n]
-
-    def forward(self, x):
-        return x * self.table(x.shape[0])[:, None] + self.table(len(x)).sum()
-
-
-@functools.lru_cache
-def remembered(n):
-    return torch.arange(n).float()
-
-
-@pytest.mark.parametrize("warm", [False, True])
-@pytest.mark.parametrize("kind", [GrowingTable, KeyedTable, lambda: lambda x: x * remembered(x.shape[0])[:, None]])
-def test_a_cache_between_calls(kind, warm):
-    model = kind()
-    if warm:
-        model(R(4, 3))
-    before = repr(getattr(model, "__dict__", {}))
-    exported(model, (ROWS[0],), dynamic_shapes=[{0: "n"}])
-    assert repr(getattr(model, "__dict__", {})) == before
-    check(model, *ROWS)
-
-
 def test_torch_cond():
     def model(x):
         return torch.cond(x.sum() > 0, lambda a: (a.sin(), a * 2), lambda a: (a.cos(), a * 3), (x,))
@@ -454,102 +331,11 @@ def test_torch_cond():
     assert all_operators(check(model, *SIGNS).graph).count("If") == 1
 
 
-def test_a_branch_that_changes_python_state_is_refused():
-    class Counting(nn.Module):
-        calls = 0
-
-        def forward(self, x):
-            if x.sum() > 0:
-                self.calls += 1
-            return x * self.calls
-
-    model = Counting()
-    with pytest.raises(
-        torchferry.ExportError, match=r"(?s)test_branches.py.*if x.sum\(\) > 0.*Python state.*torch.where"
-    ):
-        torchferry.export(model, SIGNS[0], verify=False)
-    assert model.calls == 0
-
-
 @pytest.mark.parametrize("test", ["x.sum() > 0", "x.shape[0] > 100"])
 def test_a_branch_without_source_is_refused(test):
     function = eval(f"lambda x: x * 2 if {test} else x")
     with pytest.raises(torchferry.ExportError, match="source code is not available"):
         torchferry.export(function, ROWS[0], dynamic_shapes=[{0: "n"}], verify=False)
-
-
-@pytest.mark.parametrize("change", ["attribute", "list"])
-def test_a_change_deep_in_the_model_is_seen(change):
-    inner = nn.Sequential(nn.Sequential(nn.Identity()))
-
-    def model(x):
-        inner[0][0].scale, inner[0][0].log = 1, []
-        log = inner[0][0].log
-        if x.sum() > 0:
-            log.append(x) if change == "list" else setattr(next(iter(inner[0])), "scale", 5)
-        return x * inner[0][0].scale * len(inner[0][0].log)
-
-    with pytest.raises(torchferry.ExportError, match="Python state"):
-        exported(model, SIGNS[0])
-
-
-class Slotted:
-    __slots__ = ("scale",)
-    shared = 1
-
-
-def advances_an_iterator(x):
-    scales = iter([1, 2, 3])
-    return (x * next(scales) if x.sum() > 0 else x) * next(scales)
-
-
-def advances_a_generator(x):
-    scales = (n for n in (1, 2, 3))
-    return (x * next(scales) if x.sum() > 0 else x) * next(scales)
-
-
-def writes_to_an_array(x):
-    scale = np.ones(1)
-    if x.sum() > 0:
-        scale[0] = 5
-    return x * float(scale[0])
-
-
-def sets_a_slot(x):
-    (held := Slotted()).scale = 1
-    if x.sum() > 0:
-        held.scale = 5
-    return x * held.scale
-
-
-def sets_a_class_attribute(x):
-    Slotted.shared = 1
-    if x.sum() > 0:
-        Slotted.shared = 5
-    return x * Slotted.shared
-
-
-def appends_through_a_bound_method(x):
-    add = (parts := [x]).append
-    if x.sum() > 0:
-        add(x)
-    return torch.cat(parts)
-
-
-@pytest.mark.parametrize(
-    "function",
-    [
-        advances_an_iterator,
-        advances_a_generator,
-        writes_to_an_array,
-        sets_a_slot,
-        sets_a_class_attribute,
-        appends_through_a_bound_method,
-    ],
-)
-def test_state_that_a_branch_cannot_put_back_is_refused(function):
-    with pytest.raises(torchferry.ExportError, match="Python state"):
-        exported(function, SIGNS[0])
 
 
 @pytest.mark.parametrize("example", ROWS[:2])
@@ -607,31 +393,6 @@ def test_gradients_and_custom_functions():
 
     check(Doubled.apply, *ROWS)
     check(forces, *ROWS)
-
-
-class Settling(nn.Module):
-    """Sets its own attributes and dtype in forward, as several library models do."""
-
-    def __init__(self):
-        super().__init__()
-        self.window, self.layer = 6, nn.Linear(3, 3)
-
-    def forward(self, x):
-        if x.shape[0] <= self.window:
-            self.window = torch.tensor(x.shape).min()
-        self.layer = self.layer.to(x.dtype)
-        self.layer.bias.data = self.layer.bias * 2
-        return self.layer(x)[: self.window]
-
-
-def test_a_model_that_sets_its_own_attributes():
-    model = Settling()
-    bias = model.layer.bias.clone()
-    proto = exported(model, (ROWS[0],), dynamic_shapes=[{0: "n"}])
-    assert model.window == 6
-    assert torch.equal(model.layer.bias, bias)
-    for x in ROWS:
-        assert_same(run(proto, (x,)), eager(copy.deepcopy(model), (x,)))
 
 
 def test_a_far_size_that_has_its_own_branch():
